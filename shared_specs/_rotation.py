@@ -1,0 +1,106 @@
+"""A spec reduced to what a backend needs, with its frequencies in fixed point."""
+
+import dataclasses
+import functools
+from fractions import Fraction
+
+PAIRINGS = ("half", "adjacent", "adjacent_to_half", "half_to_adjacent")
+PLACEMENTS = ("leading", "trailing")
+
+# Positions lie strictly between -POSITION_LIMIT and POSITION_LIMIT.
+POSITION_LIMIT = 2**31
+INVALID_POSITION = -POSITION_LIMIT
+
+# Radians per position. The limit lets backends hold a frequency as a 64-bit multiple of 2**-40.
+FREQUENCY_LIMIT = 2.0**20
+
+_TAU = Fraction("6.28318530717958647692528676655900576839433879875021164194988918")
+
+
+def encode(
+    inverse: bool,
+    pairing: str,
+    placement: str,
+    amplitude: float,
+    axes: tuple[int, ...],
+    frequencies: tuple[float, ...],
+) -> str:
+    """The text form of a `Rotation`. Exported torch programs store it, so `decode` must always read this form."""
+    direction = "inverse" if inverse else "forward"
+    axes_text, frequencies_text = (",".join([repr(value) for value in values]) for values in (axes, frequencies))
+    return f"{direction};{pairing};{placement};{amplitude!r};{axes_text};{frequencies_text}"
+
+
+@functools.lru_cache(maxsize=1024)
+def decode(key: str) -> "Rotation":
+    direction, pairing, placement, amplitude, axes, frequencies = key.split(";")
+    return Rotation(
+        direction == "inverse",
+        pairing,
+        placement,
+        float(amplitude),
+        tuple(int(axis) for axis in axes.split(",") if axis),
+        tuple(float(frequency) for frequency in frequencies.split(",")),
+    )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rotation:
+    inverse: bool
+    pairing: str
+    placement: str
+    amplitude: float
+    axes: tuple[int, ...]  # Empty unless positions have a leading axis dimension.
+    frequencies: tuple[float, ...]
+
+    def __repr__(self) -> str:
+        return f"Rotation({2 * self.pairs} {self.placement}, {self.pairing}, inverse={self.inverse})"
+
+    @functools.cached_property
+    def key(self) -> str:
+        return encode(self.inverse, self.pairing, self.placement, self.amplitude, self.axes, self.frequencies)
+
+    @functools.cached_property
+    def transposed(self) -> "Rotation":
+        """The backward pass: the sine negated, and the input and output pairings swapped."""
+        pairing = "_to_".join(reversed(self.pairing.split("_to_")))
+        return dataclasses.replace(self, inverse=not self.inverse, pairing=pairing)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.frequencies)
+
+    @property
+    def reads_adjacent(self) -> bool:
+        return self.pairing.startswith("adjacent")
+
+    @property
+    def writes_adjacent(self) -> bool:
+        return self.pairing.endswith("adjacent")
+
+    @property
+    def sin_scale(self) -> float:
+        return -self.amplitude if self.inverse else self.amplitude
+
+    def start(self, width: int) -> int:
+        """The first rotated channel of a head."""
+        return width - 2 * self.pairs if self.placement == "trailing" else 0
+
+    def kept_start(self) -> int:
+        """The first channel of a head that passes through."""
+        return 0 if self.placement == "trailing" else 2 * self.pairs
+
+    @functools.cached_property
+    def turns(self) -> tuple[int, ...]:
+        """Turns per position, as signed 64-bit fractions of one turn.
+
+        The product with an integer position overflows by whole turns only, so wrapping is the range reduction.
+        """
+        words = (round(Fraction(frequency) / _TAU * 2**64) for frequency in self.frequencies)
+        return tuple(wrap(word, 64) for word in words)
+
+
+def wrap(value: int, bits: int) -> int:
+    """`value` as a two's complement integer of `bits` bits."""
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half

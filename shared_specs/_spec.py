@@ -1,0 +1,152 @@
+"""The description of a rotary embedding."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shared_specs._rotation import FREQUENCY_LIMIT, PAIRINGS, PLACEMENTS, encode
+from shared_specs._scaling import Scaling, geometric
+from shared_specs._values import choice, entries, finite, integer, positive, store
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Which channels of a head rotate, with which partner, and how fast.
+
+    Args:
+        rotary_dim: The number of rotated channels. Even.
+        theta: Pair k turns `theta ** (-2k / rotary_dim)` radians per position before scaling.
+        scaling: A rule that stretches those frequencies.
+        pairing: `"half"` couples channels k and k + rotary_dim / 2, and `"adjacent"` 2k and 2k + 1.
+            `"adjacent_to_half"` and `"half_to_adjacent"` read one way and write the other.
+        placement: Whether the `"leading"` or `"trailing"` channels rotate. The rest pass through.
+        axes: The position axis that each pair follows.
+        frequencies: The final frequency of each pair, in place of `theta` and `scaling`.
+        amplitude: Multiplies cos and sin.
+    """
+
+    rotary_dim: int
+    theta: float = 10_000.0
+    _: KW_ONLY
+    scaling: Scaling | None = None
+    pairing: str = "half"
+    placement: str = "leading"
+    axes: Sequence[int] | None = None
+    frequencies: Sequence[float] | None = None
+    amplitude: float = 1.0
+
+    if TYPE_CHECKING:
+        _axis_count: int = dataclasses.field(init=False)
+        _keys: tuple[str, ...] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        store(
+            self,
+            rotary_dim=integer("rotary_dim", self.rotary_dim, least=2),
+            theta=positive("theta", self.theta),
+            pairing=choice("pairing", self.pairing, PAIRINGS),
+            placement=choice("placement", self.placement, PLACEMENTS),
+            amplitude=finite("amplitude", self.amplitude),
+        )
+        if self.rotary_dim % 2:
+            raise ValueError(f"rotary_dim must be even, because channels rotate in pairs; got {self.rotary_dim}")
+        if self.scaling is not None and not isinstance(self.scaling, Scaling):
+            raise TypeError(f"scaling must be None or a rule such as Linear(...) or Yarn(...), got {self.scaling!r}")
+        if self.axes is not None:
+            store(self, axes=tuple(integer("axes", axis, least=0) for axis in self._per_pair("axes")))
+        if self.frequencies is not None:
+            if self.scaling is not None:
+                raise ValueError(f"frequencies are final, so scaling={self.scaling!r} cannot apply; pass only one")
+            store(self, frequencies=tuple(finite("frequencies", value) for value in self._per_pair("frequencies")))
+
+        frequencies = self._frequencies(length=1)
+        if (fastest := max([abs(value) for value in frequencies])) > FREQUENCY_LIMIT:
+            raise ValueError(f"frequencies must be at most 2**20 radians per position, got {fastest}; check theta")
+        # Calls read only these two attributes, which torch.compile treats as constants.
+        rotation = (self.pairing, self.placement, self.attention_factor, tuple(self.axes or ()), frequencies)
+        store(
+            self,
+            _axis_count=max(self.axes) + 1 if self.axes else 0,
+            _keys=() if self._needs_length else (encode(False, *rotation), encode(True, *rotation)),
+        )
+
+    @classmethod
+    def axial(cls, dims: Sequence[int], theta: float = 10_000.0, **options: Any) -> "RopeSpec":
+        """One block of `dims[a]` channels per position axis, with frequencies that restart in each block."""
+        dims = [integer("dims", dim, least=0) for dim in entries("dims", dims)]
+        if not any(dims) or any(dim % 2 for dim in dims):
+            raise ValueError(f"dims must hold an even number of channels for each axis, got {dims}")
+        frequencies = [value for dim in dims for value in geometric(dim, positive("theta", theta))]
+        return cls(sum(dims), theta, axes=mrope_axes([dim // 2 for dim in dims]), frequencies=frequencies, **options)
+
+    @property
+    def inv_freq(self) -> npt.NDArray[np.float64]:
+        """Radians per position of each pair, after scaling."""
+        self._require_fixed()
+        return np.array(self._frequencies(length=1), np.float64)
+
+    @property
+    def attention_factor(self) -> float:
+        """What multiplies cos and sin: `amplitude` times the scaling rule's own factor."""
+        return self.amplitude if self.scaling is None else self.amplitude * self.scaling._amplitude()
+
+    def at_length(self, n: int) -> "RopeSpec":
+        """Fixes dynamic NTK or LongRoPE for a largest position of `n - 1`. Any other spec returns itself."""
+        n = integer("n", n, least=0)
+        if not self._needs_length:
+            return self
+        return dataclasses.replace(
+            self, scaling=None, frequencies=self._frequencies(n), amplitude=self.attention_factor
+        )
+
+    @property
+    def _needs_length(self) -> bool:
+        return self.scaling is not None and self.scaling._needs_length
+
+    def _require_fixed(self) -> None:
+        if not self._keys:
+            raise ValueError(
+                f"spec has {type(self.scaling).__name__} scaling, whose frequencies depend on the sequence length; "
+                "use spec.at_length(largest position + 1)"
+            )
+
+    def _frequencies(self, length: int) -> tuple[float, ...]:
+        if self.frequencies is not None:
+            return tuple(self.frequencies)
+        if self.scaling is not None:
+            return tuple(self.scaling._frequencies(self.rotary_dim, self.theta, length))
+        return tuple(geometric(self.rotary_dim, self.theta))
+
+    def _per_pair(self, name: str) -> tuple[Any, ...]:
+        values = entries(name, getattr(self, name))
+        if len(values) != self.rotary_dim // 2:
+            raise ValueError(f"{name} needs one entry per pair ({self.rotary_dim // 2}), got {len(values)}")
+        return values
+
+    # A pickle holds the arguments alone, so what is derived from them is free to change.
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        RopeSpec.__init__(self, **state)
+
+
+def mrope_axes(sections: Sequence[int], order: str = "chunked") -> tuple[int, ...]:
+    """The `axes` of a multimodal spec, from the number of pairs that follow each position axis.
+
+    `"chunked"` (Qwen2-VL) gives each axis one run of pairs. `"interleaved"` (Qwen3-VL) deals the pairs to the
+    axes in turn, and gives axis 0 the turns of an axis that has had its share. As in transformers, a later
+    axis therefore never gets more than its turns, even if its section asks for more.
+    """
+    choice("order", order, ("chunked", "interleaved"))
+    sections = [integer("sections", size, least=0) for size in entries("sections", sections)]
+    if not any(sections):
+        raise ValueError(f"sections must hold at least one pair, got {sections}")
+    if order == "chunked":
+        return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+    turns = (divmod(pair, len(sections)) for pair in range(sum(sections)))
+    return tuple(axis if lap < sections[axis] else 0 for lap, axis in turns)

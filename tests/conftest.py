@@ -1,0 +1,41 @@
+import importlib.metadata
+import os
+
+import pytest
+
+from tests.machine import GPU
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.backends")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only", choices=["jax", "torch"], help="test with one framework, if the other is not installed")
+    parser.addoption("--megatron", action="store_true", help="also test against megatron-core")
+
+
+def _absent_framework(config):
+    return {"jax": "torch", "torch": "jax"}.get(config.getoption("only"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    absent = _absent_framework(config)
+    return True if absent and collection_path.name in (f"{absent}_side", "both_sides") else None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out what this machine cannot run, so that nothing is ever skipped."""
+    unwanted = {_absent_framework(config)}
+    if not GPU:
+        unwanted.add("gpu")
+    if not config.getoption("megatron"):
+        unwanted.add("megatron")
+    if "jax" in unwanted or [int(part) for part in importlib.metadata.version("jax").split(".")[:3]] < [0, 11, 2]:
+        unwanted.add("mosaic")
+    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in set(left_out)]

@@ -1,0 +1,29 @@
+"""Whether there is a GPU, settled before either framework is imported."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def _has_gpu():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+        return False
+    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+
+
+GPU = _has_gpu()
+DEVICE = "cuda" if GPU else "cpu"
+
+
+def run(*command, without=(), **environment):
+    """Runs a command from the project's root and returns its output, or fails with it."""
+    inherited = {name: value for name, value in os.environ.items() if name not in without}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        command, cwd=ROOT, env={**inherited, "PYTHONPATH": path, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
