@@ -1,0 +1,112 @@
+"""The rotation kernel. Data goes straight from global memory to registers and back."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_rope import _compat, _maths
+from jax_rope._kernels.registers import InterpretedTile, Tile
+from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, pairs_per_vector, runs
+from jax_rope._maths import Frequencies, Positions
+from shared_specs._rotation import Rotation
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,  # Angles are within one turn, where the hardware's sine is accurate.
+    unsafe_no_auto_barriers=True,  # No memory is both read and written.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,  # Layout inference finds no solution for narrow tiles.
+)
+
+
+def _block_indices(tiling: Tiling) -> list[Any]:
+    """This block's index into each dimension of x but the channels. A flat grid has no 65,535 limit."""
+    rest, at = lax.axis_index("block"), []
+    for blocks in reversed(tiling.grid):
+        at.insert(0, lax.rem(rest, jnp.int32(blocks)))
+        rest = lax.div(rest, jnp.int32(blocks))
+    # There are no masked accesses, so a short last block moves back and repeats some of its neighbour's work.
+    for dim, block in zip((-2, -1), tiling.block, strict=True):
+        at[dim] = pl.ds(lax.min(at[dim] * block, jnp.int32(tiling.shape[dim] - block)), block)
+    return at
+
+
+def _cos_sin(
+    positions: Positions, table: Frequencies, tokens: list[Any], first: int, tile: Tile, rotation: Rotation
+) -> tuple[jax.Array, jax.Array]:
+    def at_axis(axis: int) -> Positions:
+        return positions.map(lambda ref: tile.load_along(ref.at[(axis, *tokens)], tile.tiling.token_dim))
+
+    table = jax.tree.map(lambda ref: tile.load_along(ref.at[pl.ds(first, tile.channels)], 2), table)
+    return _maths.cos_sin([at_axis(axis) for axis in range(positions.axes)], table, rotation)
+
+
+def _kernel(
+    x: Any, positions: Positions, table: Frequencies, out: Any, *, rotation: Rotation, tiling: Tiling, interpret: bool
+) -> None:
+    at = _block_indices(tiling)
+    tokens = [index for index, varies in zip(at, tiling.varies, strict=True) if varies]
+    width, itemsize = x.shape[-1], x.dtype.itemsize
+    start, kept_start = rotation.start(width), rotation.kept_start()
+    make_tile = InterpretedTile if interpret else Tile
+    stores = []
+
+    def window(ref: Any, first: int, size: int) -> Any:
+        return ref.at[(*at, pl.ds(first, size))]
+
+    per_vector = pairs_per_vector(rotation, width, itemsize, tiling.tuning)
+    for first, size in runs(rotation.pairs):
+        tile = make_tile(tiling, size, min(per_vector, size))
+        adjacent, halves = start + 2 * first, (start + first, start + first + rotation.pairs)
+        if rotation.reads_adjacent:
+            u, v = tile.deinterleave(tile.doubled.load(window(x, adjacent, 2 * size)))
+        else:
+            u, v = (tile.load(window(x, half, size)) for half in halves)
+        u, v = _maths.rotate_pairs(u, v, *_cos_sin(positions, table, tokens, first, tile, rotation))
+        if rotation.writes_adjacent:
+            stores.append((tile.doubled, adjacent, tile.interleave(u, v)))
+        else:
+            stores += [(tile, halves[0], u), (tile, halves[1], v)]
+
+    for first, size in runs(width - 2 * rotation.pairs):
+        tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept_start, size))
+        stores.append((tile, kept_start + first, tile.load(window(x, kept_start + first, size))))
+
+    # Storing last puts every load in flight at once: the compiler cannot move a load above a store.
+    for tile, first, value in stores:
+        tile.store(window(out, first, tile.channels), value)
+
+
+def rotate(
+    x: jax.Array,
+    positions: Positions,
+    table: Frequencies,
+    rotation: Rotation,
+    *,
+    interpret: bool = False,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    if x.size == 0:
+        return x
+    tiling = choose_tiling(x.shape, positions.whole.shape[1:], x.dtype.itemsize, tuning or Tuning())
+    merged = x.reshape(*tiling.shape, x.shape[-1])
+    positions = positions.map(lambda part: part.reshape(-1, *tiling.position_shape))
+    operands, structure = jax.tree.flatten((merged, positions, table))
+    kernel = functools.partial(_kernel, rotation=rotation, tiling=tiling, interpret=interpret)
+
+    def rope_rotate(*refs: Any) -> None:
+        kernel(*jax.tree.unflatten(structure, refs[:-1]), refs[-1])
+
+    out = plgpu.kernel(
+        rope_rotate,
+        out_type=jax.ShapeDtypeStruct(merged.shape, x.dtype),
+        grid=(math.prod(tiling.grid),),
+        grid_names=("block",),
+        compiler_params=_COMPILER_PARAMS,
+        interpret=_compat.interpreter_params() if interpret else None,
+    )(*map(jnp.asarray, operands))
+    return out.reshape(x.shape)

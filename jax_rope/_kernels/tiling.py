@@ -1,0 +1,89 @@
+"""How the rotation kernel cuts an array into blocks."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shared_specs._rotation import Rotation
+
+THREADS = 128  # One warpgroup runs a block.
+MAX_WIDTH = 8192  # A block holds whole heads in registers.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    block_bytes: int = 8192
+    vector_bytes: int = 16
+    max_heads: int = 64
+    heads_first: bool = True
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Blocks over the last two dimensions before the channels.
+
+    Positions vary along one of the two, the tokens, and are shared along the other, the heads.
+    """
+
+    shape: tuple[int, ...]  # x without its channels, after merging dimensions
+    varies: tuple[bool, ...]  # whether positions vary along each
+    block: tuple[int, int]
+    tuning: Tuning
+
+    @property
+    def token_dim(self) -> int:
+        return 0 if self.varies[-2] else 1
+
+    @property
+    def position_shape(self) -> tuple[int, ...]:
+        return tuple(size for size, varies in zip(self.shape, self.varies, strict=True) if varies)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        blocks = (-(-size // block) for size, block in zip(self.shape[-2:], self.block, strict=True))
+        return (*self.shape[:-2], *blocks)
+
+
+def _merge(shape: Sequence[int], position_shape: Sequence[int]) -> list[tuple[int, bool]]:
+    """Merges neighbouring dimensions that positions treat alike, so layouts and vmap need no special cases."""
+    dims = [(size, positions > 1) for size, positions in zip(shape, position_shape, strict=True) if size > 1]
+    runs = itertools.groupby(dims, key=lambda dim: dim[1])
+    merged = [(math.prod(size for size, _ in run), varies) for varies, run in runs]
+    if not any(varies for _, varies in merged):
+        merged.insert(0, (1, True))
+    return merged if len(merged) > 1 else [*merged, (1, False)]
+
+
+def choose_tiling(x_shape: Sequence[int], position_shape: Sequence[int], itemsize: int, tuning: Tuning) -> Tiling:
+    dims = _merge(x_shape[:-1], position_shape)
+    tokens_first = dims[-2][1]
+    (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
+    width = x_shape[-1]
+    rows = max(1, tuning.block_bytes // (width * itemsize))
+    most_heads = min(rows, tuning.max_heads if tokens_first else 4)
+    # Offsets inside a block are 32-bit.
+    if not tokens_first:
+        most_heads = max(1, min(most_heads, 2**31 // (tokens * width)))
+    block_heads = max(size for size in range(1, most_heads + 1) if heads % size == 0)
+    block_tokens = 1 << (min(tokens, max(1, round(rows / block_heads * 1.3))).bit_length() - 1)
+    if tokens_first and block_tokens * heads * width > 2**31:
+        block_tokens = 1
+    block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
+    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block, tuning)
+
+
+def runs(count: int) -> list[tuple[int, int]]:
+    """`range(count)` as (start, size) runs of falling powers of two, since threads divide nothing else evenly."""
+    sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+
+
+def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> int:
+    """The most pairs that a thread can move with aligned vector accesses; 0 if a pair straddles two."""
+    aligned = math.gcd(tuning.vector_bytes // itemsize, width, rotation.start(width))
+    limits = [
+        aligned // 2 if adjacent else math.gcd(aligned, rotation.pairs)
+        for adjacent in (rotation.reads_adjacent, rotation.writes_adjacent)
+    ]
+    return min(limits)

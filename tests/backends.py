@@ -1,0 +1,111 @@
+"""Every backend behind one NumPy interface, so that one set of tests covers both frameworks."""
+
+import dataclasses
+import importlib
+
+import numpy as np
+import pytest
+
+from shared_specs import reference
+from shared_specs._accuracy import share_of_bound
+from tests.machine import DEVICE, GPU
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class _Backend:
+    def __init__(self, name):
+        self.name = name
+
+    def apply(self, xs, spec, positions, dtype="float32", **options):
+        members = [self.array(x, dtype) for x in xs]
+        outs = self.package.apply(members, spec, self.positions(positions), backend=self.name, **options)
+        assert [(out.shape, out.dtype) for out in outs] == [(x.shape, x.dtype) for x in members]
+        return [self.numpy(out) for out in outs]
+
+    def vjp(self, xs, grads, spec, positions, dtype="float32", **options):
+        def forward(members):
+            return self.package.apply(members, spec, self.positions(positions), backend=self.name, **options)
+
+        members, grads = ([self.array(x, dtype) for x in arrays] for arrays in (xs, grads))
+        return [self.numpy(grad) for grad in self._vjp(forward, members, grads)]
+
+
+class Torch(_Backend):
+    package = property(lambda _: importlib.import_module("torch_rope"))
+
+    def array(self, values, dtype=None):
+        import torch
+
+        tensor = torch.tensor(np.asarray(values), device=DEVICE)
+        return tensor.to(getattr(torch, dtype)) if dtype else tensor
+
+    positions = array
+
+    def numpy(self, tensor):
+        return tensor.detach().cpu().double().numpy()
+
+    def _vjp(self, forward, members, grads):
+        import torch
+
+        return torch.autograd.grad(forward([member.requires_grad_() for member in members]), members, grads)
+
+
+class Jax(_Backend):
+    package = property(lambda _: importlib.import_module("jax_rope"))
+
+    def array(self, values, dtype=None):
+        import jax.numpy as jnp
+
+        return jnp.asarray(values, dtype)
+
+    def positions(self, values):
+        """64-bit values stay on the host, where JAX cannot narrow them."""
+        return values if np.asarray(values).itemsize == 8 else self.array(values)
+
+    def numpy(self, array):
+        return np.asarray(array).astype(np.float64)
+
+    def _vjp(self, forward, members, grads):
+        import jax
+
+        return jax.vjp(forward, members)[1](grads)[0]
+
+
+def _param(backend):
+    mark = pytest.mark.torch if isinstance(backend, Torch) else pytest.mark.jax
+    return pytest.param(backend, id=backend.name, marks=mark)
+
+
+_KERNELS = [_param(Torch("triton")), _param(Jax("pallas" if GPU else "interpret"))]
+_PORTABLE = [_param(Torch("torch")), _param(Jax("xla"))]
+kernels = pytest.mark.parametrize("backend", _KERNELS)
+frameworks = pytest.mark.parametrize("backend", _PORTABLE)
+backends = pytest.mark.parametrize("backend", _KERNELS + _PORTABLE)
+
+
+def transposed(spec):
+    swapped = {"adjacent_to_half": "half_to_adjacent", "half_to_adjacent": "adjacent_to_half"}
+    return dataclasses.replace(spec, pairing=swapped.get(spec.pairing, spec.pairing))
+
+
+def assert_promise(actual, exact, spec, dtype="float32"):
+    for got, want in zip(actual, exact, strict=True):
+        assert share_of_bound(got, want, spec, dtype) <= 1
+
+
+def check_forward(backend, xs, spec, positions, dtype="float32", **options):
+    exact = reference.apply(list(xs), spec, positions, **options)
+    assert_promise(backend.apply(xs, spec, positions, dtype, **options), exact, spec, dtype)
+
+
+def check_backward(backend, grads, spec, positions, dtype="float32", inverse=False, **options):
+    exact = reference.apply(list(grads), transposed(spec), positions, inverse=not inverse, **options)
+    xs = [np.ones_like(grad) for grad in grads]
+    actual = backend.vjp(xs, grads, spec, positions, dtype, inverse=inverse, **options)
+    assert_promise(actual, exact, transposed(spec), dtype)
+
+
+def noise(*shape, seed=0):
+    """Values that every float dtype holds exactly."""
+    return (np.random.default_rng(seed).integers(-255, 256, shape) / 64).astype(np.float32)

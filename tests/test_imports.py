@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+
+from tests.machine import run
+
+
+@pytest.mark.parametrize(
+    ("package", "unwanted"),
+    [
+        ("shared_specs", {"torch", "jax"}),
+        pytest.param("torch_rope", {"jax", "transformers"}, marks=pytest.mark.torch),
+        pytest.param("jax_rope", {"torch", "flax"}, marks=pytest.mark.jax),
+    ],
+)
+def test_a_package_loads_only_its_own_framework(package, unwanted):
+    loaded = run(sys.executable, "-c", f"import sys, {package}; print(*sys.modules)").split()
+    assert package in loaded
+    assert not unwanted & set(loaded)

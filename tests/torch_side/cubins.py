@@ -1,0 +1,66 @@
+"""Compiles the Triton kernels for a GPU that need not be there. Run without TRITON_INTERPRET."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shared_specs._cases import CASES
+from shared_specs._rotation import decode
+from torch_rope import _tables
+from torch_rope._kernels import launch
+from torch_rope._kernels.rotate import rope_rotate
+from torch_rope._kernels.tiling import Tuning
+
+
+@contextlib.contextmanager
+def target(capability):
+    """A driver that names a GPU, which is all that Triton asks of it until a launch."""
+    driver = mock.Mock()
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        yield
+
+
+def compile_case(case, dtype, capability, *, inplace=False, backward=False, tuning=None):
+    xs = tuple(torch.empty(shape, dtype=dtype) for shape in case.shapes())
+    positions = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
+    rotation = decode(case.spec._keys[0])
+    rotation = rotation.transposed if backward else rotation
+    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, positions)]
+    plan = launch.plan(geometries, rotation, case.layout, inplace, tuning or Tuning())
+    tensors = (xs, xs, positions, _tables.build(rotation.key, "cpu"))
+    with target(capability):
+        return rope_rotate.warmup(*tensors, *plan.arguments, grid=plan.grid, num_warps=plan.warps)
+
+
+def report(capability):
+    """For each case, the size of its cubin, and the widths in bits of its stores to global memory."""
+    found = {}
+    for index, (name, case) in enumerate(CASES.items()):
+        dtype = (torch.bfloat16, torch.float16, torch.float32)[index % 3]
+        kernel = compile_case(case, dtype, capability, inplace=index % 4 == 3, backward=capability == 80)
+        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", kernel.asm["ptx"])
+        found[name] = [len(kernel.asm["cubin"]), sorted({int(count or 1) * int(bits) for count, bits in stores})]
+    return found
+
+
+def kernels_for_many_lengths(capability):
+    cases = (
+        dataclasses.replace(CASES["qwen2-vl"], batch=batch, length=length, layout=layout)
+        for batch in (1, 3)
+        for length in (1, *range(100, 165))
+        for layout in ("bshd", "bhsd")
+    )
+    return len({compile_case(case, torch.bfloat16, capability).hash for case in cases})
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))

@@ -1,0 +1,24 @@
+import json
+import sys
+
+import pytest
+
+from shared_specs._cases import CASES
+from tests.machine import run
+
+
+def cubins(function, capability):
+    command = (sys.executable, "-m", "tests.torch_side.cubins", function, str(capability))
+    return json.loads(run(*command, without=["TRITON_INTERPRET"]))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_case_compiles_with_wide_stores(capability):
+    report = cubins("report", capability)
+    assert all(report[name][0] > 0 for name in CASES)
+    for name in ("llama-3.1", "llama-adjacent", "gpt-oss", "phi-3"):
+        assert report[name][1] == [128]
+
+
+def test_new_lengths_compile_nothing():
+    assert cubins("kernels_for_many_lengths", 90) == 1

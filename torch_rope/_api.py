@@ -1,0 +1,86 @@
+"""`apply` and `explain`."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+
+from shared_specs import _checks
+from shared_specs._backends import Explanation, choose
+from shared_specs._spec import RopeSpec
+from shared_specs._values import choice, flag
+from torch_rope import _dispatch, _inplace, _ops
+
+_Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
+
+
+def apply(
+    x: _Tensors,
+    spec: RopeSpec,
+    positions: Any,
+    *,
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+    inplace: bool = False,
+) -> _Tensors:
+    """Rotates queries or keys by their positions.
+
+    Args:
+        x: A tensor, or a tuple or list such as `(q, k)`, with any strides. Members may differ in head count,
+            width and dtype, and take one launch together.
+        spec: What to rotate, and how fast.
+        positions: The true position of each token: `[S]` or `[B or 1, S]`, or `[T]` for `"thd"`. A spec with
+            `axes` takes `[A, B or 1, S]` or `[A, T]`, or rank 1 for text. One that is not finite or not below
+            2**31 in size raises in a list or NumPy array, and gives NaN in a tensor.
+        layout: `"bshd"`, `"sbhd"`, `"bhsd"` or `"thd"`.
+        inverse: Negates the angles.
+        backend: `"auto"`, `"triton"` or `"torch"`.
+        inplace: Overwrites the rotated channels of `x`, and touches no others.
+
+    Returns:
+        Tensors with the structure, shapes and dtypes of `x`.
+    """
+    xs, key, positions = _checked(x, spec, positions, layout, inverse, backend)
+    flag("inplace", inplace)
+    if not isinstance(positions, torch.Tensor):
+        positions = to_device(positions, xs[0].device)
+    if inplace:
+        _inplace.rotate(xs, positions, key, layout, backend)
+        return x
+    return cast(_Tensors, _checks.repack(x, _ops.rotate(xs, positions, key, layout, backend)))
+
+
+def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
+    """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
+    xs, key, _ = _checked(x, spec, positions, layout, False, backend)
+    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, key, backend))
+
+
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
+    """Copies a NumPy array without waiting for the device."""
+    host = torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
+    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph cannot replay values from a list or NumPy array; pass a tensor on the device")
+    return host.to(device, non_blocking=device.type == "cuda")
+
+
+def _checked(
+    x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
+) -> tuple[tuple[torch.Tensor, ...], str, Any]:
+    xs = _checks.unpack(x, (torch.Tensor,), "a torch.Tensor")
+    key = _checks.rotation_key(spec, inverse)
+    choice("backend", backend, _dispatch.BACKENDS)
+    on_device = isinstance(positions, torch.Tensor)
+    device = xs[0].device
+    for index, tensor in enumerate((*xs, positions) if on_device else xs):
+        if tensor.device != device or tensor.layout != torch.strided or tensor.is_nested:
+            name = f"x[{index}]" if index < len(xs) else "positions"
+            if tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device} and x on {device}; move them to one device")
+            raise TypeError(f"{name} is sparse or nested; pass a dense tensor, in layout='thd' if it is packed")
+    if not on_device:
+        positions = _checks.host_positions(positions)
+    _checks.check_call(xs, spec, positions, layout)
+    return xs, key, positions

@@ -1,0 +1,48 @@
+"""What keeps a call from the Triton kernel."""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+
+import torch
+
+from shared_specs._backends import Obstacle
+from shared_specs._rotation import decode
+from torch_rope._kernels.tiling import MAX_ROTARY_DIM
+
+KERNEL, PORTABLE = "triton", "torch"
+BACKENDS = ("auto", KERNEL, PORTABLE)
+
+
+@functools.cache
+def _device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
+    installed = importlib.util.find_spec("triton") is not None
+    if device.type != "cuda":
+        if device.type == "cpu" and named and installed:
+            from torch_rope._kernels.intrinsics import INTERPRETED
+
+            if INTERPRETED:
+                return None
+        hint = (
+            " (set TRITON_INTERPRET=1 before Python starts to test it there)" if device.type == "cpu" and named else ""
+        )
+        reason = f"the kernel needs an NVIDIA GPU, and x is on {device.type}{hint}"
+        return Obstacle(reason, expected=device.type in ("cpu", "meta", "xla"))
+    if torch.version.hip:
+        return Obstacle("the kernel needs an NVIDIA GPU, and this is ROCm")
+    if not installed:
+        return Obstacle("triton is not installed")
+    # Fake tensors can name a GPU on a machine that has none.
+    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
+        return Obstacle("the kernel needs compute capability 8.0 or later")
+    return None
+
+
+def obstacle(xs: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
+    if found := _device_obstacle(xs[0].device, backend == KERNEL):
+        return found
+    if torch.float64 in [x.dtype for x in xs]:
+        return Obstacle("the kernel does not compute in float64")
+    if 2 * decode(key).pairs > MAX_ROTARY_DIM:
+        return Obstacle(f"the kernel takes a rotary_dim of at most {MAX_ROTARY_DIM}")
+    return None

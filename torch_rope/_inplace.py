@@ -1,0 +1,114 @@
+"""`inplace=True`. Everything that can refuse the call does so before the first write."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shared_specs._rotation import decode
+from torch_rope import _compat, _ops
+from torch_rope._ops import Tensors
+
+# A tensor's shape, strides and item size.
+_Extent = tuple[tuple[int, ...], tuple[int, ...], int]
+
+
+def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend: str) -> None:
+    use_kernel = _ops.uses_kernel(xs, key, backend)
+    has_memory = _compat.has_memory((*xs, positions))
+    _refuse_overlap(xs, positions, has_memory)
+    if has_memory and not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs):
+        raise ValueError("x was made in inference mode, so inplace=True cannot write to it outside; clone it first")
+    if has_memory and torch.is_grad_enabled() and _compat.saved_tensors_are_hooked():
+        raise ValueError(
+            "under non-reentrant checkpointing or other saved-tensor hooks, autograd cannot notice that "
+            "inplace=True has overwritten a value that it needs; use inplace=False"
+        )
+    tracked = [x for x in xs if x.requires_grad] if torch.is_grad_enabled() else []
+    direct = has_memory and not _compat.transforms_active()
+    if direct:
+        for x in tracked:
+            try:
+                _Overwritten.apply(x, None, key, layout)
+            except RuntimeError as error:
+                raise ValueError(f"autograd does not allow inplace=True on x, so use inplace=False: {error}") from error
+
+    if direct and use_kernel and not any(x.is_neg() for x in xs):
+        for x in tracked:
+            _Overwritten.apply(x, positions.detach(), key, layout)
+        _ops.launch().rotate(xs, positions, key, layout, True)
+        torch.autograd.graph.increment_version([x for x in xs if not (tracked and x.requires_grad)])
+        return
+    rotation = decode(key)
+    windows = [(rotation.start(x.shape[-1]), 2 * rotation.pairs) for x in xs]
+    inner = [x.narrow(-1, *window) for x, window in zip(xs, windows, strict=True)]
+    for x, window, rotated in zip(xs, windows, _ops.rotate(inner, positions, key, layout, backend), strict=True):
+        x.narrow(-1, *window).copy_(rotated)
+
+
+class _Overwritten(torch.autograd.Function):
+    """Tells autograd that x is about to be rotated. Without positions it only asks whether that is allowed.
+
+    One function cannot mark two views, so each member gets its own and the launch follows them all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor | None, key: str, layout: str) -> torch.Tensor:
+        ctx.mark_dirty(x)
+        if positions is not None:
+            _ops.save(ctx, positions, key, layout)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _ops.backward(ctx, [grad])[0] if hasattr(ctx, "key") else grad, None, None, None
+
+
+def _refuse_overlap(xs: Tensors, positions: torch.Tensor, has_memory: bool) -> None:
+    names = [f"x[{index}]" for index in range(len(xs))] if len(xs) > 1 else ["x"]
+    for name, x in zip(names, xs, strict=True):
+        if _repeats_memory(x):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)} and strides {x.stride()}, so it is expanded or overlaps itself; "
+                "clone it, or use inplace=False"
+            )
+    named = zip([*names, "positions"], [*xs, positions], strict=True)
+    for (first_name, first), (second_name, second) in itertools.combinations(named, 2):
+        if first is second or (has_memory and _overlap(first, second)):
+            raise ValueError(f"{first_name} and {second_name} overlap in memory; clone one, or use inplace=False")
+
+
+def _repeats_memory(x: torch.Tensor) -> bool:
+    """False if each dimension steps over all the smaller ones, as in any slice or permutation of a dense tensor."""
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return x.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    extents = [(tensor.shape, tensor.stride(), tensor.itemsize) for tensor in (first, second)]
+    return _extents_overlap(*extents, second.data_ptr() - first.data_ptr())
+
+
+@functools.lru_cache(maxsize=4096)
+def _extents_overlap(first: _Extent, second: _Extent, distance: int) -> bool:
+    """Exact, because q and k cut from one projection interleave without touching. NumPy only reads the addresses."""
+
+    def view(extent: _Extent, address: int) -> Any:
+        shape, strides, size = extent
+        interface = {
+            "version": 3,
+            "data": (address, True),
+            "typestr": f"|V{size}",
+            "shape": tuple(shape),
+            "strides": tuple(stride * size for stride in strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return bool(np.shares_memory(view(first, 2**62), view(second, 2**62 + distance)))

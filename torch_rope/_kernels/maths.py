@@ -1,0 +1,65 @@
+"""Angles and the rotation of a pair, as device functions."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from shared_specs._rotation import POSITION_LIMIT
+from torch_rope import _tables
+from torch_rope._kernels import intrinsics
+
+_LIMIT = tl.constexpr(POSITION_LIMIT)
+_RADIANS_PER_PHASE = tl.constexpr(math.tau / 2**32)
+_RADIANS_PER_RATE = tl.constexpr(_tables.RADIANS_PER_RATE)
+_TURNS, _RATES, _AXES = tl.constexpr(_tables.TURNS), tl.constexpr(_tables.RATES), tl.constexpr(_tables.AXES)
+
+
+@triton.jit
+def _split(position: tl.tensor) -> tl.tuple:
+    """The int32 whole part, and the float32 remainder: NaN if the position is out of range."""
+    if position.dtype.is_floating():
+        valid = tl.abs(position) < 2147483648.0
+        position = tl.where(valid, position, 0.0)
+        whole = position.to(tl.int32)
+        fraction = (position - whole.to(position.dtype)).to(tl.float32)
+    else:
+        wide = position.to(tl.int64)
+        valid = (wide < _LIMIT) & (wide > (-1 if position.dtype.is_int_unsigned() else -_LIMIT))
+        whole = wide.to(tl.int32)
+        fraction = 0.0
+    return whole, tl.where(valid, fraction, float("nan"))
+
+
+@triton.jit
+def cos_sin(
+    positions: tl.tensor,
+    axis_stride: tl.tensor,
+    live: tl.tensor,
+    table: tl.tensor,
+    pair: tl.tensor,
+    PAIRS: tl.constexpr,
+    AXES: tl.constexpr,
+) -> tl.tuple:
+    """`positions` points at each token's position on axis 0, and broadcasts against the indices in `pair`."""
+    column = table + pair
+    whole, fraction = _split(tl.load(positions, live, other=0))
+    if AXES > 1:
+        axis = tl.load(column + _AXES * PAIRS, pair < PAIRS, other=0).to(tl.int32)
+        for other in tl.static_range(1, AXES):
+            other_whole, other_fraction = _split(tl.load(positions + other * axis_stride, live, other=0))
+            whole = tl.where(axis == other, other_whole, whole)
+            fraction = tl.where(axis == other, other_fraction, fraction)
+
+    # The product wraps by whole turns, and its top 32 bits are an angle in [-pi, pi).
+    phase = whole.to(tl.int64) * tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0)
+    if positions.dtype.element_ty.is_floating():
+        fraction *= tl.load(column + _RATES * PAIRS, pair < PAIRS, other=0).to(tl.float32) * _RADIANS_PER_RATE
+    return intrinsics.cos_sin((phase >> 32).to(tl.int32).to(tl.float32) * _RADIANS_PER_PHASE + fraction)
+
+
+@triton.jit
+def rotate_pairs(u: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    dtype: tl.constexpr = u.dtype
+    u, v = u.to(tl.float32), v.to(tl.float32)
+    return intrinsics.narrow(u * cos - v * sin, dtype), intrinsics.narrow(v * cos + u * sin, dtype)

@@ -1,0 +1,90 @@
+"""How the rotation kernel cuts tensors into blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shared_specs._rotation import Rotation
+
+MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    block_bytes: int = 4096
+    max_heads: int = 16
+    warps: int = 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One member's share of the work."""
+
+    heads: int
+    start: int  # the first rotated channel
+    kept_start: int
+    kept: int  # how many channels to copy
+    block_heads: int
+    block_kept: int
+    first_block: int
+    end_block: int
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that the kernel knows at compile time. It holds no token count, so new lengths compile nothing."""
+
+    tiles: tuple[Tile, ...]
+    pairs: int
+    axes: int
+    reads_adjacent: bool
+    writes_adjacent: bool
+    inplace: bool
+    blocks: int
+    block_tokens: int
+    block_pairs: int
+    warps: int
+
+
+def _power_above(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def choose_form(
+    members: Sequence[tuple[int, int]], itemsize: int, rotation: Rotation, axes: int, inplace: bool, tuning: Tuning
+) -> Form:
+    """`members` holds the heads and width of each. Block sizes are powers of two."""
+    block_pairs = _power_above(rotation.pairs)
+    moved = 2 * rotation.pairs if inplace else max(width for _, width in members)
+    rows = max(1, tuning.block_bytes // (_power_above(moved) * itemsize))
+    tiles, blocks = [], 0
+    for heads, width in members:
+        block_heads = min(rows, tuning.max_heads, _power_above(heads))
+        # Masked heads move no bytes, but they take registers from those that do.
+        while block_heads > 1 and -heads % block_heads > heads / 4:
+            block_heads //= 2
+        kept = 0 if inplace else width - 2 * rotation.pairs
+        tiles.append(
+            Tile(
+                heads,
+                rotation.start(width),
+                rotation.kept_start(),
+                kept,
+                block_heads,
+                block_kept=min(_power_above(kept), 1024),
+                first_block=blocks,
+                end_block=blocks - (-heads // block_heads),
+            )
+        )
+        blocks = tiles[-1].end_block
+    return Form(
+        tuple(tiles),
+        rotation.pairs,
+        axes,
+        rotation.reads_adjacent,
+        rotation.writes_adjacent,
+        inplace,
+        blocks,
+        block_tokens=rows // max(tile.block_heads for tile in tiles),
+        block_pairs=block_pairs,
+        warps=min(16, max(tuning.warps, block_pairs // 256)),
+    )
