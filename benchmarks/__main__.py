@@ -1,0 +1,68 @@
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from absl import app, flags
+
+from benchmarks import report, timer
+from benchmarks.suite import SUITE, Benchmark
+from benchmarks.workload import Workload
+
+_ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose name matches this regular expression.")
+_REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
+_OUTPUT = flags.DEFINE_string("output", "build/benchmarks", "The folder for results.json and results.md.")
+
+
+def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
+    contenders = benchmark.contenders(Workload(benchmark.case, benchmark.tokens))
+    for contender in contenders:
+        output = timer.finish(contender.call())
+        if contender.check is not None:
+            contender.check(output)
+    timings = benchmark.clock([contender.call for contender in contenders], _REPEATS.value)
+    return [
+        {
+            "benchmark": benchmark.name,
+            "tokens": benchmark.tokens,
+            "framework": contender.framework,
+            "contender": contender.name,
+            **dataclasses.asdict(timing),
+            "ratio": timing.median / timings[0].median,
+            "target": contender.target,
+        }
+        for contender, timing in zip(contenders, timings, strict=True)
+    ]
+
+
+def main(_: list[str]) -> None:
+    chosen = [benchmark for benchmark in SUITE if re.search(_ONLY.value, benchmark.name)]
+    if not chosen:
+        raise app.UsageError(f"--only={_ONLY.value} matches none of {[benchmark.name for benchmark in SUITE]}")
+    if not torch.cuda.is_available():
+        raise app.UsageError("the benchmarks need an NVIDIA GPU")
+    if importlib.util.find_spec("liger_kernel") is None:
+        raise app.UsageError("the benchmarks compare with Liger: pip install liger-kernel")
+    torch.manual_seed(0)
+    rows: list[dict[str, Any]] = []
+    run = {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": {name: importlib.metadata.version(name) for name in ("torch", "triton", "jax", "liger-kernel")},
+        "repeats": _REPEATS.value,
+        "rows": rows,
+    }
+    folder = Path(_OUTPUT.value)
+    folder.mkdir(parents=True, exist_ok=True)
+    for benchmark in chosen:
+        rows += _rows(benchmark)
+        (folder / "results.json").write_text(json.dumps(run, indent=1) + "\n")
+        (folder / "results.md").write_text(report.table(run), encoding="utf-8")
+    print(report.table(run))
+
+
+if __name__ == "__main__":
+    app.run(main)

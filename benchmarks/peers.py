@@ -1,0 +1,58 @@
+"""RoPE as it is usually written: cos and sin from a table that is made once, outside the timed call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.workload import Workload
+from shared_specs import RopeSpec
+
+
+def cos_sin(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
+    """bfloat16 `[1, tokens, 1, pairs]` tables, for the bshd layout."""
+    positions = work.positions.reshape(-1, work.case.length)[list(work.spec.axes or [0])]
+    angles = (positions.T * torch.tensor(work.spec.inv_freq, device="cuda"))[None, :, None]
+    scale = work.spec.attention_factor
+    return (angles.cos() * scale).bfloat16(), (angles.sin() * scale).bfloat16()
+
+
+def textbook(xs: Sequence[Any], cos: Any, sin: Any, spec: RopeSpec, xp: Any) -> tuple[Any, ...]:
+    """The rotation for a compiler to fuse, with `xp` as `torch` or `jax.numpy`."""
+    outs = []
+    for x in xs:
+        start = 0 if spec.placement == "leading" else x.shape[-1] - spec.rotary_dim
+        inner, pairs = x[..., start : start + spec.rotary_dim], spec.rotary_dim // 2
+        if spec.pairing.startswith("adjacent"):
+            u, v = inner[..., 0::2], inner[..., 1::2]
+        else:
+            u, v = inner[..., :pairs], inner[..., pairs:]
+        rotated = [u * cos - v * sin, v * cos + u * sin]
+        if spec.pairing.endswith("adjacent"):
+            rotated = [xp.stack(rotated, -1).reshape(inner.shape)]
+        pieces = [x[..., :start], *rotated, x[..., start + spec.rotary_dim :]]
+        outs.append(xp.concatenate([piece for piece in pieces if piece.shape[-1]], -1))
+    return tuple(outs)
+
+
+class Liger:
+    """Liger's kernel, which overwrites its input and takes only full-width half pairs on one axis."""
+
+    @staticmethod
+    def supports(work: Workload) -> bool:
+        whole = all(x.shape[-1] == work.spec.rotary_dim for x in work.xs)
+        return whole and work.spec.pairing == "half" and not work.spec.axes
+
+    def __init__(self, work: Workload) -> None:
+        from liger_kernel.ops.rope import rope_backward
+        from liger_kernel.transformers.rope import liger_rotary_pos_emb
+
+        self._forward, self._backward = liger_rotary_pos_emb, rope_backward
+        self._tables = [torch.cat([table[:, :, 0]] * 2, -1) for table in cos_sin(work)]
+        self._members = [x.clone().transpose(1, 2) for x in work.xs]
+
+    def forward(self) -> Any:
+        return self._forward(*self._members, *self._tables)
+
+    def backward(self) -> Any:
+        return self._backward(*self._members, *self._tables)

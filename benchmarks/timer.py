@@ -1,0 +1,72 @@
+"""One clock for both frameworks: torch's profiler sees every kernel in the process."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+_FLUSH_BYTES = 256 * 2**20
+_FLUSH_KERNEL = "FillFunctor<signed char>"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds per call."""
+
+    median: float
+    low: float  # first quartile
+    high: float  # third quartile
+    kernels: int | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[float], kernels: int | None = None) -> "Timing":
+        low, median, high = (round(value, 2) for value in statistics.quantiles(samples, n=4))
+        return cls(median, low, high, kernels)
+
+
+def finish(result: Any) -> Any:
+    jax.block_until_ready(result)
+    torch.cuda.synchronize()
+    return result
+
+
+def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int) -> list[Timing]:
+    """The summed kernel time of each call, from a flushed L2 cache. Calls take turns, so drift hits all alike."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    for call in calls:
+        finish(call())
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        # The profiler can miss the first kernels after it starts, so the first round is thrown away.
+        for call in [*calls] * (repeats + 1):
+            finish(flush.fill_(1))
+            finish(call())
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    rounds: list[list[float]] = [[]]
+    for event in sorted(kernels, key=lambda event: event.time_range.start):
+        if _FLUSH_KERNEL in event.name:
+            rounds.append([])
+        else:
+            rounds[-1].append(event.time_range.elapsed_us())
+    rounds = rounds[1:][-repeats * len(calls) :]
+    if len(rounds) != repeats * len(calls) or not all(rounds):
+        raise RuntimeError("the profiler lost kernels, so the timings cannot be told apart")
+    per_call = [rounds[index :: len(calls)] for index in range(len(calls))]
+    return [Timing.of([sum(times) for times in samples], len(samples[0])) for samples in per_call]
+
+
+def wall_times(calls: Sequence[Callable[[], Any]], repeats: int, burst: int = 200) -> list[Timing]:
+    """The wall time of each call when many are issued in a row."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(repeats + 1):
+        for call, times in zip(calls, samples, strict=True):
+            start = time.perf_counter()
+            for _ in range(burst):
+                result = call()
+            finish(result)
+            times.append((time.perf_counter() - start) / burst * 1e6)
+    return [Timing.of(times[1:]) for times in samples]
