@@ -1,6 +1,5 @@
 """The rotation kernel. Data goes straight from global memory to registers and back."""
 
-import functools
 import math
 from typing import Any
 
@@ -25,7 +24,8 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 def _block_indices(tiling: Tiling) -> list[Any]:
     """This block's index into each dimension of x but the channels. A flat grid has no 65,535 limit."""
-    rest, at = lax.axis_index("block"), []
+    rest = lax.axis_index("block")
+    at: list[Any] = []
     for blocks in reversed(tiling.grid):
         at.insert(0, lax.rem(rest, jnp.int32(blocks)))
         rest = lax.div(rest, jnp.int32(blocks))
@@ -96,10 +96,10 @@ def rotate(
     merged = x.reshape(*tiling.shape, x.shape[-1])
     positions = positions.map(lambda part: part.reshape(-1, *tiling.position_shape))
     operands, structure = jax.tree.flatten((merged, positions, table))
-    kernel = functools.partial(_kernel, rotation=rotation, tiling=tiling, interpret=interpret)
 
     def rope_rotate(*refs: Any) -> None:
-        kernel(*jax.tree.unflatten(structure, refs[:-1]), refs[-1])
+        x, positions, table = jax.tree.unflatten(structure, refs[:-1])
+        _kernel(x, positions, table, refs[-1], rotation=rotation, tiling=tiling, interpret=interpret)
 
     out = plgpu.kernel(
         rope_rotate,
