@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 import jax_rope
 import torch_rope
 from benchmarks import peers
 from benchmarks.workload import Contender, Workload
+from shared_specs import reference
 
 OURS = "rope-kernels"
 
@@ -67,6 +69,25 @@ def out_of_place(work: Workload, backward: bool, targets: tuple[float | None, fl
 def in_place(work: Workload, target: float | None) -> list[Contender]:
     call = functools.partial(_triton(work, inplace=True), tuple(x.clone() for x in work.xs))
     return [work.copy(), Contender("torch", OURS, call, work.checker(), target)]
+
+
+def packed(work: Workload, sequences: int, target: float) -> list[Contender]:
+    """`make_positions` and `apply` together, on sequences of random lengths."""
+    tokens = work.case.length
+    cuts = np.random.default_rng(0).choice(np.arange(1, tokens), sequences - 1, replace=False)
+    host = np.array([0, *np.sort(cuts), tokens], np.int32)
+    check = work.checker(positions=reference.make_positions(tokens, cu_seqlens=host))
+
+    def step(package: Any, backend: str, xs: Any, cu_seqlens: Any) -> Any:
+        return package.apply(xs, work.spec, package.make_positions(tokens, cu_seqlens=cu_seqlens), backend=backend)
+
+    in_torch = functools.partial(step, torch_rope, "triton", work.xs, torch.tensor(host, device="cuda"))
+    in_jax = functools.partial(jax.jit(functools.partial(step, jax_rope, "pallas")), work.jax_xs, jnp.asarray(host))
+    return [
+        work.copy(),
+        Contender("torch", OURS, in_torch, check, target),
+        Contender("jax", OURS, in_jax, check, target),
+    ]
 
 
 def decode(work: Workload, target: float) -> list[Contender]:

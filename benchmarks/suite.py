@@ -31,12 +31,18 @@ def _both_ways(case: str, targets: tuple[float | None, float | None], tokens: in
     ]
 
 
-# Targets are multiples of the copy's time, for torch and for JAX.
+def _packed(sequences: int) -> Callable[[Workload], list[Contender]]:
+    return functools.partial(contenders.packed, sequences=sequences, target=1.10)
+
+
+# Targets are multiples of the first contender's time. A pair of them is for torch and for JAX.
 SUITE = (
     *_both_ways("llama-3.1", (1.06, 1.08)),
     *_both_ways("llama-adjacent", (1.06, 1.08)),
     *_both_ways("qwen3.5-vl", (1.06, 1.08)),
     Benchmark("qwen3.5-vl", "in place", functools.partial(contenders.in_place, target=0.40)),
+    Benchmark("qwen3.5-vl", "with make_positions, 1 sequence", _packed(1)),
+    Benchmark("qwen3.5-vl", "with make_positions, 2048 sequences", _packed(2048)),
     *_both_ways("deepseek-v3", (None, None), tokens=8192),
     Benchmark("llama-3.1", "decode, wall time", functools.partial(contenders.decode, target=0.5), 16, timer.wall_times),
 )

@@ -44,7 +44,7 @@ class Workload:
         source = torch.cat([x.flatten() for x in self.xs])
         return Contender("", "copy", source.neg, None)
 
-    def checker(self, *, backward: bool = False, exact: bool = True) -> Callable[[Any], None]:
+    def checker(self, *, backward: bool = False, exact: bool = True, positions: Any = None) -> Callable[[Any], None]:
         """Compares tokens from all along the output with the reference, ours against the accuracy promise."""
         axis = self.layout.index("t" if self.layout == "thd" else "s")
         tokens = torch.linspace(0, self.case.length - 1, _SAMPLED_TOKENS, device="cuda").long()
@@ -57,8 +57,8 @@ class Workload:
             return [x.index_select(axis, tokens).double().cpu().numpy() for x in tensors]
 
         def check(outputs: Any) -> None:
-            positions = self.positions[..., tokens].cpu().numpy()
-            wanted = reference.apply(sample(self.xs), spec, positions, layout=self.layout, inverse=backward)
+            sampled = (self.positions.cpu().numpy() if positions is None else positions)[..., tokens.tolist()]
+            wanted = reference.apply(sample(self.xs), spec, sampled, layout=self.layout, inverse=backward)
             for actual, want in zip(sample(outputs), wanted, strict=True):
                 if exact:
                     error = _accuracy.share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))

@@ -1,8 +1,13 @@
 """Rotary position embedding for JAX, in Pallas."""
 
+import importlib
+from types import ModuleType
+
 from jax_rope._api import apply, explain
+from jax_rope._packing import make_positions, shard, unshard
 from shared_specs import (
     INVALID_POSITION,
+    ContextParallel,
     DynamicNTK,
     Linear,
     Llama3,
@@ -16,6 +21,7 @@ from shared_specs import (
 
 __all__ = [
     "INVALID_POSITION",
+    "ContextParallel",
     "DynamicNTK",
     "Linear",
     "Llama3",
@@ -26,5 +32,14 @@ __all__ = [
     "Yarn",
     "apply",
     "explain",
+    "make_positions",
     "mrope_axes",
+    "shard",
+    "unshard",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nnx":  # Loaded on first use, because flax is optional.
+        return importlib.import_module("jax_rope.nnx")
+    raise AttributeError(f"module 'jax_rope' has no attribute {name!r}")

@@ -10,7 +10,7 @@ import numpy as np
 from jax_rope import _dispatch, _maths, _primitive
 from jax_rope._maths import Positions
 from shared_specs import _checks
-from shared_specs._backends import Explanation, UnsupportedError, choose
+from shared_specs._backends import Explanation, choose
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
@@ -46,7 +46,7 @@ def apply(
     if not isinstance(positions, jax.Array):
         # Split on the host: JAX would first narrow 64-bit values to 32 bits.
         positions = _maths.split_positions(positions, np)
-    return cast(_Arrays, _checks.repack(x, _apply(members, positions, rotation, layout, backend)))
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, rotation, layout, backend)))
 
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
@@ -55,6 +55,9 @@ def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", bac
     Members of `x` are dispatched one by one. The answer is `"xla"` if any of them falls back.
     """
     members, rotation, _ = _checked(x, spec, positions, layout, False, backend)
+    if backend == _dispatch.INTERPRET:
+        for member in members:
+            _dispatch.require_interpretable(member, rotation)
     obstacles = (_dispatch.obstacle(jax.typeof(m), rotation, _dispatch.platform_of(m)) for m in members)
     return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, next(filter(None, obstacles), None))
 
@@ -71,13 +74,13 @@ def _checked(
     for member in members:
         if jax.typeof(member).dtype != member.dtype:
             raise TypeError(f"x has dtype {member.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
-        if backend == _dispatch.INTERPRET and (obstacle := _dispatch.array_obstacle(member, rotation)):
-            raise UnsupportedError(f"backend='interpret' cannot run this call: {obstacle.reason}. Use backend='xla'.")
     return members, rotation, positions
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _apply(members: tuple[jax.Array, ...], given: Any, rotation: Rotation, layout: str, backend: str) -> list[Any]:
+def rotate_checked(
+    members: tuple[jax.Array, ...], given: Any, rotation: Rotation, layout: str, backend: str
+) -> list[Any]:
     given = jax.lax.stop_gradient(given)
     positions = given if isinstance(given, Positions) else _maths.split_positions(given, jnp)
     positions = positions.map(lambda part: _checks.align_positions(jnp.asarray(part), layout, bool(rotation.axes)))

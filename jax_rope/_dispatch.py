@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_rope import _compat
 from jax_rope._kernels import tiling
-from shared_specs._backends import Obstacle
+from shared_specs._backends import Obstacle, UnsupportedError
 from shared_specs._rotation import Rotation
 
 KERNEL, PORTABLE, INTERPRET = "pallas", "xla", "interpret"
@@ -66,3 +66,8 @@ def mesh_obstacle(x: Any) -> Obstacle | None:
 def obstacle(x: Any, rotation: Rotation, platform: str) -> Obstacle | None:
     """`x` is an abstract value."""
     return device_obstacle(platform) or array_obstacle(x, rotation) or mesh_obstacle(x)
+
+
+def require_interpretable(x: Any, rotation: Rotation) -> None:
+    if found := array_obstacle(x, rotation):
+        raise UnsupportedError(f"backend={INTERPRET!r} cannot run this call: {found.reason}. Use backend={PORTABLE!r}.")

@@ -24,6 +24,7 @@ _rotate_p = Primitive("rope_rotate")
 
 def rotate(x: jax.Array, positions: Positions, rotation: Rotation, backend: str) -> jax.Array:
     if backend == _dispatch.INTERPRET:
+        _dispatch.require_interpretable(x, rotation)
         return _interpreted(x, positions, rotation)
 
     def bind(x: jax.Array, positions: Positions) -> jax.Array:

@@ -2,12 +2,14 @@
 
 from shared_specs import reference
 from shared_specs._backends import UnsupportedError
+from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import INVALID_POSITION
 from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
 from shared_specs._spec import RopeSpec, mrope_axes
 
 __all__ = [
     "INVALID_POSITION",
+    "ContextParallel",
     "DynamicNTK",
     "Linear",
     "Llama3",
@@ -21,5 +23,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and only this one is promised to stay.
-for _public in (DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, UnsupportedError, Yarn):
+for _public in (ContextParallel, DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, UnsupportedError, Yarn):
     _public.__module__ = __name__

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -27,3 +29,13 @@ def run(*command, without=(), **environment):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def torchrun(processes, *command):
+    """Runs CPU processes that talk over loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = (f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}")
+    environment = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+    return run(sys.executable, "-m", "torch.distributed.run", *options, *command, **environment)

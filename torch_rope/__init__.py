@@ -1,7 +1,11 @@
 """Rotary position embedding for PyTorch, in Triton."""
 
+import importlib
+from types import ModuleType
+
 from shared_specs import (
     INVALID_POSITION,
+    ContextParallel,
     DynamicNTK,
     Linear,
     Llama3,
@@ -12,10 +16,13 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
+from torch_rope import nn
 from torch_rope._api import apply, explain
+from torch_rope._packing import make_positions, shard, unshard
 
 __all__ = [
     "INVALID_POSITION",
+    "ContextParallel",
     "DynamicNTK",
     "Linear",
     "Llama3",
@@ -26,5 +33,15 @@ __all__ = [
     "Yarn",
     "apply",
     "explain",
+    "make_positions",
     "mrope_axes",
+    "nn",
+    "shard",
+    "unshard",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "bridge":  # Loaded on first use, because it needs JAX.
+        return importlib.import_module("torch_rope.bridge")
+    raise AttributeError(f"module 'torch_rope' has no attribute {name!r}")

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 
 from shared_specs import _checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
-from torch_rope import _dispatch, _inplace, _ops
+from torch_rope import _dispatch, _dtensor, _entry, _host
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
@@ -42,31 +41,24 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
-    xs, key, positions = _checked(x, spec, positions, layout, inverse, backend)
+    xs, key, positions = checked(x, spec, positions, layout, inverse, backend)
     flag("inplace", inplace)
     if not isinstance(positions, torch.Tensor):
-        positions = to_device(positions, xs[0].device)
-    if inplace:
-        _inplace.rotate(xs, positions, key, layout, backend)
-        return x
-    return cast(_Tensors, _checks.repack(x, _ops.rotate(xs, positions, key, layout, backend)))
+        positions = _host.to_device(positions, xs[0].device)
+    if any(hasattr(tensor, "device_mesh") for tensor in (*xs, positions)):
+        outs = _dtensor.rotate(xs, positions, key, layout, backend, inplace, spec.axes is not None)
+    else:
+        outs = _entry.rotate(xs, positions, key, layout, backend, inplace)
+    return x if inplace else cast(_Tensors, _checks.repack(x, outs))
 
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
-    xs, key, _ = _checked(x, spec, positions, layout, False, backend)
+    xs, key, _ = checked(x, spec, positions, layout, False, backend)
     return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, key, backend))
 
 
-def to_device(values: Any, device: torch.device) -> torch.Tensor:
-    """Copies a NumPy array without waiting for the device."""
-    host = torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
-    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
-        raise ValueError("a CUDA graph cannot replay values from a list or NumPy array; pass a tensor on the device")
-    return host.to(device, non_blocking=device.type == "cuda")
-
-
-def _checked(
+def checked(
     x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
 ) -> tuple[tuple[torch.Tensor, ...], str, Any]:
     xs = _checks.unpack(x, (torch.Tensor,), "a torch.Tensor")
@@ -81,6 +73,6 @@ def _checked(
                 raise ValueError(f"{name} is on {tensor.device} and x on {device}; move them to one device")
             raise TypeError(f"{name} is sparse or nested; pass a dense tensor, in layout='thd' if it is packed")
     if not on_device:
-        positions = _checks.host_positions(positions)
+        positions = _host.positions(positions, device)
     _checks.check_call(xs, spec, positions, layout)
     return xs, key, positions

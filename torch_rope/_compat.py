@@ -1,39 +1,61 @@
 """Every private PyTorch API that the package uses. Each has a safe answer for the day it goes away."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 
-def _public_stream(device: int) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
+def _find(path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    found: Any = torch._C
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return fallback if found is None else found
 
 
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-_func_transforms: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
-_legacy_batched: Callable[[torch.Tensor], bool] = getattr(
-    getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda _: True
-)
-_saved_tensor_hooks: Callable[[bool], object] = getattr(
-    torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True
-)
+current_stream = _find("_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+is_legacy_batched = _find("_functorch.is_legacy_batchedtensor", lambda _: False)
+_dispatch_modes = _find("_len_torch_dispatch_stack", lambda: 1)
+func_transforms = _find("_are_functorch_transforms_active", lambda: True)
+_transform_stack = _find("_functorch.get_interpreter_stack", lambda: None)
+_has_storage = _find("_has_storage", lambda _: False)
+_saved_tensor_hooks = _find("_autograd._top_saved_tensors_default_hooks", lambda _: True)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def transforms_active() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be watching."""
-    return _func_transforms() or getattr(forward_ad, "_current_level", 0) >= 0
+    return func_transforms() or _forward_mode()
+
+
+def only_functionalizing() -> bool:
+    """Whether the only transform is `functionalize`, which follows operators but not `autograd.Function`."""
+    return {layer.key().name for layer in _transform_stack() or ()} == {"Functionalize"} and not _forward_mode()
 
 
 def has_memory(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether these are ordinary tensors that nothing traces, so that a kernel can use their addresses."""
-    if _dispatch_modes() or _func_transforms() or torch.jit.is_tracing():
+    if _dispatch_modes() or func_transforms() or torch.jit.is_tracing():
         return False
-    return all(type(tensor) in _PLAIN and not tensor.is_meta and not _legacy_batched(tensor) for tensor in tensors)
+    return all(type(tensor) in _PLAIN and not tensor.is_meta and _has_storage(tensor) for tensor in tensors)
 
 
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading holds what autograd saves, which turns off its check for overwrites."""
     return _saved_tensor_hooks(True) is not None
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    found = getattr(tensor, "_base", None)
+    return tensor if found is None else found
+
+
+def examples(sizes: Iterable[Any]) -> tuple[int, ...]:
+    """The values that symbolic sizes have in the call being traced, without fixing them to those values."""
+    return tuple(int(getattr(getattr(size, "node", None), "hint", None) or size) for size in sizes)

@@ -15,7 +15,7 @@ BACKENDS = ("auto", KERNEL, PORTABLE)
 
 
 @functools.cache
-def _device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
+def device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
     installed = importlib.util.find_spec("triton") is not None
     if device.type != "cuda":
         if device.type == "cpu" and named and installed:
@@ -39,7 +39,7 @@ def _device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
 
 
 def obstacle(xs: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
-    if found := _device_obstacle(xs[0].device, backend == KERNEL):
+    if found := device_obstacle(xs[0].device, backend == KERNEL):
         return found
     if torch.float64 in [x.dtype for x in xs]:
         return Obstacle("the kernel does not compute in float64")

@@ -77,7 +77,7 @@ def _refuse_overlap(xs: Tensors, positions: torch.Tensor, has_memory: bool) -> N
             )
     named = zip([*names, "positions"], [*xs, positions], strict=True)
     for (first_name, first), (second_name, second) in itertools.combinations(named, 2):
-        if first is second or (has_memory and _overlap(first, second)):
+        if _overlap(first, second, has_memory):
             raise ValueError(f"{first_name} and {second_name} overlap in memory; clone one, or use inplace=False")
 
 
@@ -91,9 +91,21 @@ def _repeats_memory(x: torch.Tensor) -> bool:
     return False
 
 
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    extents = [(tensor.shape, tensor.stride(), tensor.itemsize) for tensor in (first, second)]
-    return _extents_overlap(*extents, second.data_ptr() - first.data_ptr())
+def _overlap(first: torch.Tensor, second: torch.Tensor, has_memory: bool) -> bool:
+    one: _Extent
+    other: _Extent
+    if has_memory:
+        one, other = ((tensor.shape, tensor.stride(), tensor.itemsize) for tensor in (first, second))
+        return _extents_overlap(one, other, second.data_ptr() - first.data_ptr())
+    # A traced tensor has no address, but views of one tensor can still be compared.
+    if _compat.base(first) is not _compat.base(second):
+        return False
+    one, other = (
+        (_compat.examples(tensor.shape), _compat.examples(tensor.stride()), tensor.itemsize)
+        for tensor in (first, second)
+    )
+    starts = _compat.examples([tensor.storage_offset() * tensor.itemsize for tensor in (first, second)])
+    return _extents_overlap(one, other, starts[1] - starts[0])
 
 
 @functools.lru_cache(maxsize=4096)

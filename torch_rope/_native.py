@@ -18,7 +18,7 @@ def rotate(xs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout
             return rotate(xs, positions, key, layout)
     find = _tables.lookup if _compat.has_memory([positions]) else _tables.build
     table = find(key, positions.device)
-    positions = _checks.align_positions(_widened(positions.detach()), layout, bool(rotation.axes)).movedim(0, -1)
+    positions = _checks.align_positions(widened(positions.detach()), layout, bool(rotation.axes)).movedim(0, -1)
     if positions.shape[-1] > 1:
         positions = positions.index_select(-1, table[_tables.AXES])
     working = [torch.promote_types(x.dtype, torch.float32) for x in xs]
@@ -31,7 +31,7 @@ def _autocasting(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
-def _widened(positions: torch.Tensor) -> torch.Tensor:
+def widened(positions: torch.Tensor) -> torch.Tensor:
     """Floats as they are, and integers as int64, with a uint64 that does not fit still out of range."""
     if positions.is_floating_point():
         return positions
@@ -56,7 +56,7 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotation: Rot
     # Unlike slicing, splitting has a backward pass that keeps the other channels' gradients bit for bit.
     before, inner, after = x.split([start, 2 * pairs, x.shape[-1] - start - 2 * pairs], dim=-1)
     inner = inner.to(cos.dtype)
-    u, v = inner.unflatten(-1, (pairs, 2)).unbind(-1) if rotation.reads_adjacent else inner.chunk(2, dim=-1)
+    u, v = inner.reshape(*inner.shape[:-1], pairs, 2).unbind(-1) if rotation.reads_adjacent else inner.chunk(2, dim=-1)
     rotated = torch.stack([u * cos - v * sin, v * cos + u * sin], dim=-1 if rotation.writes_adjacent else -2)
-    rotated = rotated.flatten(-2).to(x.dtype)
+    rotated = rotated.reshape(inner.shape).to(x.dtype)
     return rotated if 2 * pairs == x.shape[-1] else torch.cat([before, rotated, after], dim=-1)

@@ -42,7 +42,7 @@ def kernel(xs: Tensors, positions: torch.Tensor, key: str, layout: str) -> Tenso
     """The kernel by the cheapest route that everything watching the call can follow."""
     if positions.requires_grad:
         positions = positions.detach()
-    if not _compat.transforms_active():
+    if not _compat.transforms_active() or _compat.only_functionalizing():
         if not _compat.has_memory((*xs, positions)):
             return _rotate_op(list(xs), positions, key, layout)
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in xs)):
@@ -58,7 +58,9 @@ def save(ctx: Any, positions: torch.Tensor, key: str, layout: str) -> None:
 
 def _rotate_present(ctx: Any, tensors: Sequence[torch.Tensor | None], key: str) -> list[torch.Tensor | None]:
     present = [tensor for tensor in tensors if tensor is not None]
-    rotated = iter(kernel(present, ctx.saved_tensors[0], key, ctx.layout) if present else ())
+    # The vmap behind `is_grads_batched` cannot be taught an operator.
+    run = _native.rotate if any(map(_compat.is_legacy_batched, present)) else kernel
+    rotated = iter(run(present, ctx.saved_tensors[0], key, ctx.layout) if present else ())
     return [None if tensor is None else next(rotated) for tensor in tensors]
 
 

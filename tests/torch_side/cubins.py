@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import re
 import sys
@@ -12,9 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shared_specs._cases import CASES
+from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
 from torch_rope import _tables
-from torch_rope._kernels import launch
+from torch_rope._kernels import launch, positions
 from torch_rope._kernels.rotate import rope_rotate
 from torch_rope._kernels.tiling import Tuning
 
@@ -31,12 +33,12 @@ def target(capability):
 
 def compile_case(case, dtype, capability, *, inplace=False, backward=False, tuning=None):
     xs = tuple(torch.empty(shape, dtype=dtype) for shape in case.shapes())
-    positions = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
+    given = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
     rotation = decode(case.spec._keys[0])
     rotation = rotation.transposed if backward else rotation
-    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, positions)]
+    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, given)]
     plan = launch.plan(geometries, rotation, case.layout, inplace, tuning or Tuning())
-    tensors = (xs, xs, positions, _tables.build(rotation.key, "cpu"))
+    tensors = (xs, xs, given, _tables.build(rotation.key, "cpu"))
     with target(capability):
         return rope_rotate.warmup(*tensors, *plan.arguments, grid=plan.grid, num_warps=plan.warps)
 
@@ -60,6 +62,16 @@ def kernels_for_many_lengths(capability):
         for layout in ("bshd", "bhsd")
     )
     return len({compile_case(case, torch.bfloat16, capability).hash for case in cases})
+
+
+def positions_kernels(capability):
+    out, integers = torch.empty(9, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
+    sizes = []
+    for split, (offset, cu) in itertools.product(SPLITS, [(0, None), (integers, None), (integers[1:], integers)]):
+        arguments = positions.bind(out, offset, cu, ContextParallel(3, 1, split))
+        with target(capability):
+            sizes.append(len(positions.rope_positions.warmup(*arguments, grid=(1,), num_warps=8).asm["cubin"]))
+    return sizes
 
 
 if __name__ == "__main__":

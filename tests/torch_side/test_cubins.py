@@ -22,3 +22,8 @@ def test_every_case_compiles_with_wide_stores(capability):
 
 def test_new_lengths_compile_nothing():
     assert cubins("kernels_for_many_lengths", 90) == 1
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_positions_kernel_compiles(capability):
+    assert [size > 0 for size in cubins("positions_kernels", capability)] == [True] * 9

@@ -1,0 +1,87 @@
+"""DTensor members. Tokens and heads are independent, so each rank rotates its own shard and communicates nothing."""
+
+from typing import Any
+
+import torch
+
+from torch_rope import _entry
+from torch_rope._ops import Tensors
+
+
+def rotate(
+    xs: tuple[Any, ...], positions: Any, key: str, layout: str, backend: str, inplace: bool, has_axes: bool
+) -> Tensors:
+    """`positions` are global: a DTensor, or a plain tensor that is the same on every rank."""
+    from torch.distributed.tensor import DTensor
+
+    if not all(isinstance(x, DTensor) and x.device_mesh == xs[0].device_mesh for x in xs):
+        raise TypeError("x and positions mix DTensors with plain tensors or other meshes; put all of x on one mesh")
+    mesh = xs[0].device_mesh
+    if isinstance(positions, DTensor) and positions.device_mesh != mesh:
+        raise ValueError(f"positions is on {positions.device_mesh} and x on {mesh}; put them on one mesh")
+    splits = [[_token_split(placement, layout) for placement in x.placements] for x in xs]
+    if any(split != splits[0] for split in splits):
+        raise ValueError(
+            f"the members of x split their tokens differently, as {[x.placements for x in xs]}; "
+            "rotate them in separate calls"
+        )
+    if inplace and torch.is_grad_enabled() and any(x.requires_grad for x in xs):
+        raise ValueError("autograd cannot follow inplace=True on a DTensor; use inplace=False")
+
+    local_positions = _local_positions(positions, mesh, splits[0], has_axes)
+    outs = _entry.rotate([x.to_local() for x in xs], local_positions, key, layout, backend, inplace)
+    if inplace:
+        torch.autograd.graph.increment_version(xs)
+        return list(xs)
+    return [
+        DTensor.from_local(out, mesh, x.placements, run_check=False, shape=x.shape, stride=_strides_like(out, x.shape))
+        for x, out in zip(xs, outs, strict=True)
+    ]
+
+
+def _token_split(placement: Any, layout: str) -> str | None:
+    """The letter of the token dimension that one mesh dimension splits, if any."""
+    from torch.distributed.tensor import Shard
+
+    if placement.is_replicate():
+        return None
+    letter = next((each for dim, each in enumerate(layout) if placement.is_shard(dim)), None)
+    if letter == "h":
+        return None
+    if letter in (None, "d") or type(placement) is not Shard:
+        raise ValueError(
+            f"x has placement {placement!r} in layout={layout!r}; "
+            "redistribute it so that it is replicated, or sharded on batch, sequence or heads"
+        )
+    return letter
+
+
+def _local_positions(positions: Any, mesh: Any, splits: list[str | None], has_axes: bool) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    last = positions.ndim - 1
+    per_batch = positions.ndim == 2 + has_axes and positions.shape[-2] > 1
+    dims = [{"s": last, "t": last, "b": last - 1 if per_batch else None, None: None}[split] for split in splits]
+    if isinstance(positions, DTensor):
+        if not all(placement.is_replicate() for placement in positions.placements):
+            return positions.redistribute(mesh, [Replicate() if dim is None else Shard(dim) for dim in dims]).to_local()
+        positions = positions.to_local()
+    # Cut by hand: `redistribute` gathers when two mesh dimensions split one tensor dimension.
+    for mesh_dim, dim in enumerate(dims):
+        if dim is not None:
+            size = -(-positions.shape[dim] // mesh.size(mesh_dim))
+            start = mesh.get_local_rank(mesh_dim) * size
+            positions = positions[(slice(None),) * dim + (slice(start, start + size),)]
+    return positions
+
+
+def _strides_like(local: torch.Tensor, shape: torch.Size) -> tuple[int, ...]:
+    """Dense strides for `shape`, with the dimensions in the order that they have in `local`."""
+    strides = []
+    for dim in range(local.ndim):
+        stride = 1
+        for other in range(local.ndim):
+            if local.stride(other) < local.stride(dim) or (local.stride(other) == local.stride(dim) and other > dim):
+                stride *= shape[other]
+        strides.append(stride)
+    return tuple(strides)

@@ -1,0 +1,31 @@
+"""Where checked arguments go in, in eager mode and under Dynamo.
+
+Dynamo cannot follow dispatch, with its caches, locks and warning. It records one call instead, which the
+compiler's next stage opens up: into the kernel's operator, or into plain torch that it can fuse.
+"""
+
+import torch
+
+from torch_rope import _compat, _inplace, _ops
+from torch_rope._ops import Tensors
+
+_ARGUMENTS = "Tensor positions, str key, str layout, str backend"
+_library = torch.library.Library("rope_kernels", "FRAGMENT")
+_library.define(f"_apply(Tensor[] xs, {_ARGUMENTS}) -> Tensor[]")
+_library.define(f"_apply_(Tensor(a!)[] xs, {_ARGUMENTS}) -> ()")
+_library.impl("_apply", lambda *arguments: list(_ops.rotate(*arguments)), "CompositeImplicitAutograd")
+_library.impl("_apply_", _inplace.rotate, "CompositeImplicitAutograd")
+
+
+def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend: str, inplace: bool) -> Tensors:
+    functional, overwrite = _ops.rotate, _inplace.rotate
+    if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_exporting() or _compat.func_transforms():
+            # An operator cannot hold an `autograd.Function` under a transform, or a constant in an export.
+            from torch_rope._opaque import functional, overwrite
+        else:  # Unlike an opaque function, an operator leaves the graph fit for the compiler's disk cache.
+            functional, overwrite = torch.ops.rope_kernels._apply, torch.ops.rope_kernels._apply_
+    if not inplace:
+        return functional(list(xs), positions, key, layout, backend)
+    overwrite(list(xs), positions, key, layout, backend)
+    return xs

@@ -1,0 +1,106 @@
+"""Tensors to JAX and back over DLPack, and `apply` through the JAX kernel. Only this module loads JAX."""
+
+import collections
+import weakref
+from typing import Any
+
+import jax
+import torch
+
+import jax_rope._api
+import jax_rope._dispatch
+from shared_specs import _checks
+from shared_specs._rotation import decode
+from shared_specs._spec import RopeSpec
+from shared_specs._values import choice
+from torch_rope import _api, _host, _ops
+
+__all__ = ["apply", "to_jax", "to_torch"]
+
+_WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
+
+# JAX's allocator knows nothing of torch's streams, so an array is held until torch has finished with it.
+_in_use: collections.deque[tuple[torch.cuda.Event, jax.Array]] = collections.deque()
+
+
+def to_jax(tensor: torch.Tensor) -> jax.Array:
+    """The tensor as a JAX array, ordered after the work on torch's current stream.
+
+    A dense, aligned tensor shares its memory, so do not write to it while JAX may still read it. Others are copied.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, got {type(tensor).__name__}")
+    if hasattr(tensor, "device_mesh") or tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"tensor is a {type(tensor).__name__} on {tensor.device}; pass a local CPU or CUDA tensor")
+    if tensor.dtype in _WIDE and not jax.config.jax_enable_x64:
+        raise TypeError(f"tensor has dtype {tensor.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph cannot capture JAX's work; use torch_rope.apply")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    if tensor.data_ptr() % 16 or not tensor.permute(by_stride).is_contiguous():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    with torch.cuda.device_of(tensor):
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    """A tensor that shares the array's memory, ready for torch's current stream. Writing to it changes the array."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        raise TypeError(f"array must be a concrete jax.Array, got {type(array).__name__}; call this outside jit")
+    if len(array.devices()) > 1:
+        raise ValueError(f"array is on {len(array.devices())} devices; convert each of its addressable_shards")
+    tensor = torch.from_dlpack(array)
+    if tensor.is_cuda:
+        _release_finished()
+        stream = torch.cuda.current_stream(tensor.device)
+        weakref.finalize(tensor.untyped_storage(), _hold, array, stream).atexit = False
+    return tensor
+
+
+def _hold(array: jax.Array, stream: torch.cuda.Stream) -> None:
+    _in_use.append((stream.record_event(), array))
+    _release_finished()
+
+
+def _release_finished() -> None:
+    if torch.cuda.is_current_stream_capturing():  # Asking about an event would end the capture.
+        return
+    for _ in range(len(_in_use)):
+        try:
+            entry = _in_use.popleft()
+        except IndexError:  # Another thread took it.
+            return
+        if not entry[0].query():
+            _in_use.appendleft(entry)
+            return
+
+
+@torch.compiler.disable
+def apply(
+    x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", inverse: bool = False, backend: str = "auto"
+) -> Any:
+    """`torch_rope.apply` computed by `jax_rope`, with autograd. `backend` is one of JAX's.
+
+    Later work on the current stream waits for the result, so the inputs may be overwritten as soon as this returns.
+    """
+    choice("backend", backend, jax_rope._dispatch.BACKENDS)
+    xs, key, positions = _api.checked(x, spec, positions, layout, inverse, "auto")
+    if not isinstance(positions, torch.Tensor):
+        positions = _host.to_device(positions, xs[0].device)
+    return _checks.repack(x, [_ThroughJax.apply(member, positions.detach(), key, layout, backend) for member in xs])
+
+
+class _ThroughJax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor, key: str, layout: str, backend: str) -> Any:
+        _ops.save(ctx, positions, key, layout)
+        ctx.backend = backend
+        with jax.enable_x64(x.dtype in _WIDE or positions.dtype in _WIDE):
+            (out,) = jax_rope._api.rotate_checked((to_jax(x),), to_jax(positions), decode(key), layout, backend)
+        return to_torch(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        key = decode(ctx.key).transposed.key
+        return _ThroughJax.apply(grad, *ctx.saved_tensors, key, ctx.layout, ctx.backend), None, None, None, None
