@@ -1,22 +1,42 @@
 """Every private JAX API that the package uses outside its kernels."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from shared_specs._backends import UnsupportedError
 
 try:
     from jax._src.dispatch import prim_requires_devices_during_lowering as _needs_devices
+    from jax._src.sharding_impls import GSPMDSharding
+    from jaxlib.xla_client import HloSharding, OpSharding
 
-    HAS_DEVICES_DURING_LOWERING = True
+    CAN_PARTITION = True
 except ImportError:
     _needs_devices = set()
-    HAS_DEVICES_DURING_LOWERING = False
+    CAN_PARTITION = False
 
 
 def require_devices_during_lowering(primitive: Any) -> None:
     """`custom_partitioning` works inside a lowering rule only for primitives that ask for this."""
     _needs_devices.add(primitive)
+
+
+def split_like(sharding: Any, ndim: int, dims: Sequence[int | None]) -> Any:
+    """The sharding of an array whose dimension i is split as dimension `dims[i]` is in `sharding`, or else whole.
+
+    `sharding` is the compiler's own, for `ndim` dimensions. It may use part of a mesh axis, which no spec can say.
+    """
+    given, devices = sharding._to_xla_hlo_sharding(ndim), sharding._device_assignment
+    if not given.is_tiled():
+        return GSPMDSharding(devices, HloSharding.replicate())
+    grid = np.reshape(given.tile_assignment_devices(), given.tile_assignment_dimensions())
+    kept = [dim for dim in dims if dim is not None]
+    shape = [1 if dim is None else grid.shape[dim] for dim in dims]
+    grid = np.moveaxis(grid, kept, range(len(kept))).reshape(*shape, -1)
+    return GSPMDSharding(devices, HloSharding.subgroup_with_device_ordering(grid, [OpSharding.Type.REPLICATED]))
 
 
 def device_count(ctx: Any) -> int | None:

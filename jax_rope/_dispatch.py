@@ -58,7 +58,7 @@ def array_obstacle(x: Any, rotation: Rotation) -> Obstacle | None:
 def mesh_obstacle(x: Any) -> Obstacle | None:
     if len(set(x.sharding.mesh.axis_types)) > 1:
         return Obstacle("the kernel needs a mesh whose axes are all Auto, all Explicit or all Manual")
-    if not _compat.HAS_DEVICES_DURING_LOWERING:
+    if not _compat.CAN_PARTITION:
         return Obstacle("this version of jax does not let the kernel be partitioned")
     return None
 

@@ -7,6 +7,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jax_rope import _compat
 from jax_rope._maths import Frequencies, Positions
 
 Local = Callable[[jax.Array, Positions, Frequencies], jax.Array]
@@ -61,13 +62,15 @@ def _partitioned_by_compiler(local: Local, x: jax.Array, positions: Positions, t
     def flat(*leaves: jax.Array) -> jax.Array:
         return local(*jax.tree.unflatten(structure, leaves))
 
-    def shardings(mesh: Any, shapes: Any) -> list[NamedSharding]:
-        x_spec, position_spec = _specs(shapes[0].sharding.spec, shapes[0], shapes[1])
-        specs = [x_spec, *[position_spec] * position_count, *[PartitionSpec()] * row_count]
-        return [NamedSharding(mesh, spec) for spec in specs]
+    def shardings(shapes: Any) -> list[Any]:
+        tokens = range(x.ndim - 1)
+        shared = [None if positions.whole.shape[dim + 1] == 1 else dim for dim in tokens]
+        splits: list[list[int | None]] = [[*tokens, None]]
+        splits += [[None, *shared]] * position_count + [[None]] * row_count
+        return [_compat.split_like(shapes[0].sharding, x.ndim, dims) for dims in splits]
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
-        chosen = shardings(mesh, shapes)
+        chosen = shardings(shapes)
         return mesh, flat, chosen[0], tuple(chosen)
 
     dims = [f"d{dim}" for dim in range(x.ndim - 1)]
@@ -78,7 +81,8 @@ def _partitioned_by_compiler(local: Local, x: jax.Array, positions: Positions, t
     partitioned = custom_partitioning(flat)
     partitioned.def_partition(
         partition,
-        infer_sharding_from_operands=lambda mesh, shapes, _: shardings(mesh, shapes)[0],
+        infer_sharding_from_operands=lambda mesh, shapes, _: shardings(shapes)[0],
+        decode_shardings=False,
         sharding_rule=", ".join([x_rule, *[position_rule] * position_count, *["pair"] * row_count]) + f" -> {x_rule}",
         need_replication_factors=("channel", "axis", "pair"),
     )

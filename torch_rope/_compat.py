@@ -21,6 +21,7 @@ func_transforms = _find("_are_functorch_transforms_active", lambda: True)
 _transform_stack = _find("_functorch.get_interpreter_stack", lambda: None)
 _has_storage = _find("_has_storage", lambda _: False)
 _saved_tensor_hooks = _find("_autograd._top_saved_tensors_default_hooks", lambda _: True)
+_is_functional = getattr(torch, "_is_functional_tensor", lambda _: True)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -38,11 +39,24 @@ def only_functionalizing() -> bool:
     return {layer.key().name for layer in _transform_stack() or ()} == {"Functionalize"} and not _forward_mode()
 
 
+def has_addresses(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether these are ordinary tensors with real memory."""
+    return all(
+        type(tensor) in _PLAIN and not tensor.is_meta and _has_storage(tensor) and not _is_functional(tensor)
+        for tensor in tensors
+    )
+
+
 def has_memory(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether these are ordinary tensors that nothing traces, so that a kernel can use their addresses."""
-    if _dispatch_modes() or func_transforms() or torch.jit.is_tracing():
-        return False
-    return all(type(tensor) in _PLAIN and not tensor.is_meta and _has_storage(tensor) for tensor in tensors)
+    """Whether a kernel can be launched on these tensors without hiding it from a tracer or a mode."""
+    return not (_dispatch_modes() or func_transforms() or torch.jit.is_tracing()) and has_addresses(tensors)
+
+
+def is_faked(tensor: torch.Tensor) -> bool:
+    """Whether this tensor, or one made now, stands in for a real one."""
+    if type(tensor) not in _PLAIN or tensor.is_meta or torch.compiler.is_compiling():
+        return True
+    return bool(_dispatch_modes()) and not has_addresses([torch.empty(0, device="cpu")])
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -18,24 +18,25 @@ _Extent = tuple[tuple[int, ...], tuple[int, ...], int]
 
 def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend: str) -> None:
     use_kernel = _ops.uses_kernel(xs, key, backend)
-    has_memory = _compat.has_memory((*xs, positions))
-    _refuse_overlap(xs, positions, has_memory)
-    if has_memory and not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs):
+    real = _compat.has_addresses((*xs, positions))
+    _refuse_overlap(xs, positions, real)
+    if real and not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs):
         raise ValueError("x was made in inference mode, so inplace=True cannot write to it outside; clone it first")
-    if has_memory and torch.is_grad_enabled() and _compat.saved_tensors_are_hooked():
+    # A compiler turns the write into a new value, so nothing that autograd saved can change.
+    if torch.is_grad_enabled() and _compat.saved_tensors_are_hooked() and not torch.compiler.is_compiling():
         raise ValueError(
             "under non-reentrant checkpointing or other saved-tensor hooks, autograd cannot notice that "
             "inplace=True has overwritten a value that it needs; use inplace=False"
         )
     tracked = [x for x in xs if x.requires_grad] if torch.is_grad_enabled() else []
-    direct = has_memory and not _compat.transforms_active()
-    if direct:
+    if real and not _compat.transforms_active():
         for x in tracked:
             try:
                 _Overwritten.apply(x, None, key, layout)
             except RuntimeError as error:
                 raise ValueError(f"autograd does not allow inplace=True on x, so use inplace=False: {error}") from error
 
+    direct = _compat.has_memory((*xs, positions)) and not _compat.transforms_active()
     if direct and use_kernel and not any(x.is_neg() for x in xs):
         for x in tracked:
             _Overwritten.apply(x, positions.detach(), key, layout)
@@ -67,7 +68,7 @@ class _Overwritten(torch.autograd.Function):
         return _ops.backward(ctx, [grad])[0] if hasattr(ctx, "key") else grad, None, None, None
 
 
-def _refuse_overlap(xs: Tensors, positions: torch.Tensor, has_memory: bool) -> None:
+def _refuse_overlap(xs: Tensors, positions: torch.Tensor, real: bool) -> None:
     names = [f"x[{index}]" for index in range(len(xs))] if len(xs) > 1 else ["x"]
     for name, x in zip(names, xs, strict=True):
         if _repeats_memory(x):
@@ -77,7 +78,7 @@ def _refuse_overlap(xs: Tensors, positions: torch.Tensor, has_memory: bool) -> N
             )
     named = zip([*names, "positions"], [*xs, positions], strict=True)
     for (first_name, first), (second_name, second) in itertools.combinations(named, 2):
-        if _overlap(first, second, has_memory):
+        if _overlap(first, second, real):
             raise ValueError(f"{first_name} and {second_name} overlap in memory; clone one, or use inplace=False")
 
 
@@ -91,10 +92,10 @@ def _repeats_memory(x: torch.Tensor) -> bool:
     return False
 
 
-def _overlap(first: torch.Tensor, second: torch.Tensor, has_memory: bool) -> bool:
+def _overlap(first: torch.Tensor, second: torch.Tensor, real: bool) -> bool:
     one: _Extent
     other: _Extent
-    if has_memory:
+    if real:
         one, other = ((tensor.shape, tensor.stride(), tensor.itemsize) for tensor in (first, second))
         return _extents_overlap(one, other, second.data_ptr() - first.data_ptr())
     # A traced tensor has no address, but views of one tensor can still be compared.

@@ -16,7 +16,7 @@ def rotate(xs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout
         # Autocast would have `cat` and `stack` refuse the 16-bit dtype that is not its own.
         with torch.autocast(positions.device.type, enabled=False):
             return rotate(xs, positions, key, layout)
-    find = _tables.lookup if _compat.has_memory([positions]) else _tables.build
+    find = _tables.build if _compat.is_faked(positions) else _tables.lookup
     table = find(key, positions.device)
     positions = _checks.align_positions(widened(positions.detach()), layout, bool(rotation.axes)).movedim(0, -1)
     if positions.shape[-1] > 1:

@@ -1,10 +1,10 @@
 """Tensors to JAX and back over DLPack, and `apply` through the JAX kernel. Only this module loads JAX."""
 
-import collections
-import weakref
+import functools
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 import jax_rope._api
@@ -13,14 +13,13 @@ from shared_specs import _checks
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope import _api, _host, _ops
+from torch_rope import _api, _host, _lifetime, _ops
 
 __all__ = ["apply", "to_jax", "to_torch"]
 
 _WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex128)
 
-# JAX's allocator knows nothing of torch's streams, so an array is held until torch has finished with it.
-_in_use: collections.deque[tuple[torch.cuda.Event, jax.Array]] = collections.deque()
+_ALIGNMENT = 256  # bytes; Mosaic GPU refuses less
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
@@ -28,20 +27,11 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
 
     A dense, aligned tensor shares its memory, so do not write to it while JAX may still read it. Others are copied.
     """
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"tensor must be a torch.Tensor, got {type(tensor).__name__}")
-    if hasattr(tensor, "device_mesh") or tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"tensor is a {type(tensor).__name__} on {tensor.device}; pass a local CPU or CUDA tensor")
-    if tensor.dtype in _WIDE and not jax.config.jax_enable_x64:
-        raise TypeError(f"tensor has dtype {tensor.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError("a CUDA graph cannot capture JAX's work; use torch_rope.apply")
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-    if tensor.data_ptr() % 16 or not tensor.permute(by_stride).is_contiguous():
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    with torch.cuda.device_of(tensor):
-        return jax.dlpack.from_dlpack(tensor)
+    array, shared = _imported(tensor)
+    if shared.is_cuda:
+        (device,) = array.devices()
+        _lifetime.hold(shared, after=array, start_wait=lambda: functools.partial(_wait_for_jax, device))
+    return array
 
 
 def to_torch(array: jax.Array) -> torch.Tensor:
@@ -52,28 +42,32 @@ def to_torch(array: jax.Array) -> torch.Tensor:
         raise ValueError(f"array is on {len(array.devices())} devices; convert each of its addressable_shards")
     tensor = torch.from_dlpack(array)
     if tensor.is_cuda:
-        _release_finished()
         stream = torch.cuda.current_stream(tensor.device)
-        weakref.finalize(tensor.untyped_storage(), _hold, array, stream).atexit = False
+        _lifetime.hold(array, after=tensor.untyped_storage(), start_wait=lambda: stream.record_event().synchronize)
     return tensor
 
 
-def _hold(array: jax.Array, stream: torch.cuda.Stream) -> None:
-    _in_use.append((stream.record_event(), array))
-    _release_finished()
+def _imported(tensor: torch.Tensor) -> tuple[jax.Array, torch.Tensor]:
+    """The array, and the tensor whose memory it uses."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, got {type(tensor).__name__}")
+    if hasattr(tensor, "device_mesh") or tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"tensor is a {type(tensor).__name__} on {tensor.device}; pass a local CPU or CUDA tensor")
+    if tensor.dtype in _WIDE and not jax.config.jax_enable_x64:
+        raise TypeError(f"tensor has dtype {tensor.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph cannot capture JAX's work; use torch_rope.apply")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    if (tensor.is_cuda and tensor.data_ptr() % _ALIGNMENT) or not tensor.permute(by_stride).is_contiguous():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    with torch.cuda.device_of(tensor):
+        return jax.dlpack.from_dlpack(tensor), tensor
 
 
-def _release_finished() -> None:
-    if torch.cuda.is_current_stream_capturing():  # Asking about an event would end the capture.
-        return
-    for _ in range(len(_in_use)):
-        try:
-            entry = _in_use.popleft()
-        except IndexError:  # Another thread took it.
-            return
-        if not entry[0].query():
-            _in_use.appendleft(entry)
-            return
+def _wait_for_jax(device: Any) -> None:
+    """JAX runs a device's computations in order, so when a new one is done, so are all before it."""
+    (jax.device_put(np.zeros((), np.int32), device) + 1).block_until_ready()
 
 
 @torch.compiler.disable
@@ -94,10 +88,12 @@ def apply(
 class _ThroughJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor, key: str, layout: str, backend: str) -> Any:
-        _ops.save(ctx, positions, key, layout)
+        _ops.save(ctx, positions.clone() if ctx.needs_input_grad[0] else positions, key, layout)
         ctx.backend = backend
         with jax.enable_x64(x.dtype in _WIDE or positions.dtype in _WIDE):
-            (out,) = jax_rope._api.rotate_checked((to_jax(x),), to_jax(positions), decode(key), layout, backend)
+            # These outlive `to_torch`, which makes torch's stream wait for JAX, so their memory needs no holding.
+            (member, _), (where, _) = _imported(x), _imported(positions)
+            (out,) = jax_rope._api.rotate_checked((member,), where, decode(key), layout, backend)
         return to_torch(out)
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,12 @@ class Tile:
     tiling: Tiling
     channels: int
     per_vector: int
+
+    @classmethod
+    def spread(cls, tiling: Tiling, channels: int, widest: int) -> Self:
+        """The tile with the widest vectors, up to `widest`, that leave no thread without channels of its own."""
+        per_thread = math.gcd(math.prod(tiling.block), THREADS) * channels // THREADS
+        return cls(tiling, channels, min(widest, channels, max(per_thread, 2)))
 
     @property
     def shape(self) -> tuple[int, int, int]:

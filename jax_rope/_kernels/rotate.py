@@ -52,7 +52,7 @@ def _kernel(
     tokens = [index for index, varies in zip(at, tiling.varies, strict=True) if varies]
     width, itemsize = x.shape[-1], x.dtype.itemsize
     start, kept_start = rotation.start(width), rotation.kept_start()
-    make_tile = InterpretedTile if interpret else Tile
+    make_tile = (InterpretedTile if interpret else Tile).spread
     stores = []
 
     def window(ref: Any, first: int, size: int) -> Any:
@@ -60,7 +60,7 @@ def _kernel(
 
     per_vector = pairs_per_vector(rotation, width, itemsize, tiling.tuning)
     for first, size in runs(rotation.pairs):
-        tile = make_tile(tiling, size, min(per_vector, size))
+        tile = make_tile(tiling, size, per_vector)
         adjacent, halves = start + 2 * first, (start + first, start + first + rotation.pairs)
         if rotation.reads_adjacent:
             u, v = tile.deinterleave(tile.doubled.load(window(x, adjacent, 2 * size)))
@@ -73,7 +73,7 @@ def _kernel(
             stores += [(tile, halves[0], u), (tile, halves[1], v)]
 
     for first, size in runs(width - 2 * rotation.pairs):
-        tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept_start, size))
+        tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept_start))
         stores.append((tile, kept_start + first, tile.load(window(x, kept_start + first, size))))
 
     # Storing last puts every load in flight at once: the compiler cannot move a load above a store.

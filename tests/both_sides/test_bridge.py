@@ -1,3 +1,6 @@
+import threading
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +11,7 @@ from shared_specs import RopeSpec
 from tests.backends import transposed
 from tests.machine import GPU
 from tests.torch_side.helpers import assert_rotated, count, numpy, tensor
-from torch_rope import bridge
+from torch_rope import _lifetime, bridge
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 jax_backends = pytest.mark.parametrize("backend", ["xla", "pallas" if GPU else "interpret"])
@@ -59,6 +62,25 @@ def test_apply_on_a_packed_projection_with_gradients(backend, fraction):
     assert outs[0][:, 2, :, 4:].isnan().all()
     grads = torch.autograd.grad(outs, members, members)
     assert_rotated(grads, members, transposed(SPEC), positions, inverse=True)
+
+
+@jax_backends
+def test_dense_slices_at_any_offset_and_positions_changed_before_backward(backend):
+    x, positions = tensor(5, 1, 12)[1:].requires_grad_(), count(8).int()[4:]
+    out = bridge.apply(x, SPEC, positions, layout="thd", backend=backend)
+    assert_rotated([out], [x], SPEC, positions, layout="thd")
+    positions.zero_()
+    assert_rotated(torch.autograd.grad(out, x, x), [x], transposed(SPEC), count(8)[4:], layout="thd", inverse=True)
+
+
+def test_memory_is_held_until_the_other_side_has_finished_and_no_longer():
+    memory, user, finished, freed = torch.ones(1), torch.ones(1), threading.Event(), threading.Event()
+    weakref.finalize(memory, freed.set)
+    _lifetime.hold(memory, after=user, start_wait=lambda: finished.wait)
+    del memory, user
+    assert not freed.wait(0.1)
+    finished.set()
+    assert freed.wait(60)
 
 
 def test_gradcheck_in_float64():

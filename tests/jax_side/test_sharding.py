@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jax_rope
 from jax_rope import _dispatch, _native, _primitive
 from shared_specs import ContextParallel, UnsupportedError, reference
-from tests.backends import assert_promise
+from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
 from tests.jax_side.meshes import SHARDED, SPEC, X, place
 from tests.machine import run
@@ -91,6 +91,23 @@ def test_sharded_vmap_inside_scan_and_remat(backend, axis_type):
         compiled = jax.jit(pull_back).lower(*arguments).compile()
     assert not meshes.collectives(compiled)
     np.testing.assert_allclose(compiled(*arguments), pull_back(X, POSITIONS), atol=1e-4)
+
+
+@pytest.mark.parametrize("shardy", [True, False], ids=["shardy", "gspmd"])
+@pytest.mark.parametrize("heads", [1, 2, 3, 12])
+def test_a_projection_whose_heads_do_not_divide_by_the_mesh(backend, heads, shardy):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("tensor",))
+    x = noise(4, 8, heads, 48)
+    rotate = jax.jit(
+        lambda flat: jax_rope.apply(flat.reshape(x.shape), SPEC, POSITIONS, backend=backend),
+        out_shardings=jax.NamedSharding(mesh, P()),
+    )
+    jax.config.update("jax_use_shardy_partitioner", shardy)
+    try:
+        outs = [rotate(place(mesh, x.reshape(32, -1), spec)) for spec in (P(None, "tensor"), P("tensor"))]
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_promise([np.asarray(out) for out in outs], [reference.apply(x, SPEC, POSITIONS)] * 2, SPEC)
 
 
 def test_a_replicated_x_with_varying_positions(backend):

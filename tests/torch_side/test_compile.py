@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import torch_rope
 from shared_specs import ContextParallel, RopeSpec, Yarn
@@ -51,6 +52,23 @@ def test_compiled_in_place_reaches_the_callers_tensors(backend, mode):
         before = [member.clone() for member in members]
         torch.compile(rotate, fullgraph=True)(*members, count(3))
     assert_rotated(members, before, SPEC, count(3))
+
+
+@both_backends
+def test_compiled_in_place_under_a_checkpoint(backend):
+    def loss(x, inplace):
+        return torch_rope.apply(x.exp(), SPEC, count(3), backend=backend, inplace=inplace).sin().sum()
+
+    x = tensor(1, 3, 2, 12).requires_grad_()
+    compiled = torch.compile(
+        lambda x: checkpoint(loss, x, True, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    try:
+        actual = torch.autograd.grad(compiled(x), x)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        torch.testing.assert_close(actual, torch.autograd.grad(loss(x, False), x))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

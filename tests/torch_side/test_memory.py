@@ -1,10 +1,12 @@
 """Strides, guard values and `inplace=True`."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_rope
 from shared_specs import RopeSpec
@@ -115,6 +117,22 @@ def test_overwriting_what_a_checkpoint_saved_is_an_error(backend):
         checkpoint(loss, x, use_reentrant=True).backward()
     with pytest.raises(ValueError, match="non-reentrant checkpointing"):
         checkpoint(loss, x, use_reentrant=False)
+    selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with pytest.raises(ValueError, match="non-reentrant checkpointing"):
+        checkpoint(loss, x, use_reentrant=False, context_fn=selective)
+
+
+@both_backends
+def test_overlap_is_refused_under_a_dispatch_mode(backend):
+    x = tensor(1, 3, 2, 12)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="overlap in memory"):
+        torch_rope.apply((x, x.detach()), SPEC, count(3), backend=backend, inplace=True)
+
+
+@both_backends
+def test_lazily_negated_positions(backend):
+    x, positions = tensor(1, 3, 2, 12), torch.complex(tensor(3), count(3).float()).conj().imag
+    assert_rotated([torch_rope.apply(x, SPEC, positions, backend=backend)], [x], SPEC, -count(3))
 
 
 def _made_in_inference_mode():

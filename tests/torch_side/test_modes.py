@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_rope
 from shared_specs import RopeSpec
@@ -20,13 +20,24 @@ SPEC = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=1
 
 
 @both_backends
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(backend, reentrant):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {
+            "use_reentrant": False,
+            "context_fn": lambda: create_selective_checkpoint_contexts([torch.ops.aten.exp.default]),
+        },
+    ],
+    ids=["reentrant", "non-reentrant", "selective"],
+)
+def test_activation_checkpointing(backend, options):
     def block(x):
         return torch_rope.apply(x.exp(), SPEC, count(3), backend=backend).sin().sum()
 
     x = tensor(1, 3, 2, 6).requires_grad_()
-    checkpoint(block, x, use_reentrant=reentrant).backward()
+    checkpoint(block, x, **options).backward()
     assert torch.equal(x.grad, torch.autograd.grad(block(x), x)[0])
 
 

@@ -22,6 +22,11 @@ def _geometry(tensor: torch.Tensor) -> _Geometry:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0
 
 
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """torch can negate a tensor lazily, and then its memory holds the opposite values."""
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
 class Launcher:
     """The kernel with every argument bound but its tensors."""
 
@@ -91,7 +96,7 @@ def rotate(
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return rotate(xs, positions, key, layout, inplace)
-    xs = tuple([x.resolve_neg() for x in xs]) if not inplace and any(x.is_neg() for x in xs) else tuple(xs)
+    xs, positions = tuple([_resolved(x) for x in xs]), _resolved(positions)
     outs = xs if inplace else tuple([torch.empty_like(x) for x in xs])
     geometries = tuple([_geometry(tensor) for tensor in (*xs, *outs, positions)])
     launcher = _cached_plan(geometries, key, layout, inplace, device)

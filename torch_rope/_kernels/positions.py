@@ -94,7 +94,8 @@ def rope_positions(
             position = tl.where(index < front, rank * front + index, length - (rank + 1) * back + (index - front))
 
         offset = scalar_offset if offsets is None else _load(offsets + sequence * offset_stride, inside)
-        position = tl.where((offset <= _LIMIT - 1 - position) & (offset > -_LIMIT), offset + position, _INVALID)
+        position += offset
+        position = tl.where((position < _LIMIT) & (offset < _LIMIT) & (offset > -_LIMIT), position, _INVALID)
         if cu is not None:
             position = tl.where(sound, tl.where(inside, position, 0), _INVALID)
         tl.store(out + at, position.to(tl.int32), live)
