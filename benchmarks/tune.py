@@ -17,7 +17,6 @@ from jax_rope._kernels import rotate as pallas_kernel
 from jax_rope._kernels import tiling as pallas_tiling
 from shared_specs import _checks
 from shared_specs._rotation import decode
-from torch_rope import _tables
 from torch_rope._kernels import launch
 from torch_rope._kernels import tiling as triton_tiling
 
@@ -44,7 +43,7 @@ def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Call
     launcher = launch.plan(geometries, decode(key), work.layout, inplace, tuning)
 
     def call() -> tuple[torch.Tensor, ...]:
-        launcher(None, xs, outs, work.positions, _tables.lookup(key, work.positions.device))
+        launcher(xs, outs, work.positions)
         return outs
 
     return call

@@ -9,7 +9,7 @@ from shared_specs import _checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
-from torch_rope import _dispatch, _dtensor, _entry, _host
+from torch_rope import _dispatch, _dtensor, _entry, _host, _ops, _repeats
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
@@ -41,6 +41,11 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
+    signature = None
+    if inplace is False and not torch.compiler.is_compiling():
+        signature = _repeats.signature(x, spec, positions, layout, inverse, backend)
+        if (repeated := _repeats.run(signature, x, positions)) is not None:
+            return cast(_Tensors, _checks.repack(x, repeated))
     xs, key, positions = checked(x, spec, positions, layout, inverse, backend)
     flag("inplace", inplace)
     if not isinstance(positions, torch.Tensor):
@@ -49,6 +54,8 @@ def apply(
         outs = _dtensor.rotate(xs, positions, key, layout, backend, inplace, spec.axes is not None)
     else:
         outs = _entry.rotate(xs, positions, key, layout, backend, inplace)
+    if signature is not None and _ops.uses_kernel(xs, key, backend):
+        _repeats.remember(signature, _ops.launch().prepared(xs, outs, positions, key, layout))
     return x if inplace else cast(_Tensors, _checks.repack(x, outs))
 
 

@@ -1,13 +1,13 @@
 """Every private PyTorch API that the package uses. Each has a safe answer for the day it goes away."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 
-def _find(path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+def _find(path: str, fallback: Any) -> Any:
     found: Any = torch._C
     for name in path.split("."):
         found = getattr(found, name, None)
@@ -19,9 +19,9 @@ is_legacy_batched = _find("_functorch.is_legacy_batchedtensor", lambda _: False)
 _dispatch_modes = _find("_len_torch_dispatch_stack", lambda: 1)
 func_transforms = _find("_are_functorch_transforms_active", lambda: True)
 _transform_stack = _find("_functorch.get_interpreter_stack", lambda: None)
-_has_storage = _find("_has_storage", lambda _: False)
 _saved_tensor_hooks = _find("_autograd._top_saved_tensors_default_hooks", lambda _: True)
-_is_functional = getattr(torch, "_is_functional_tensor", lambda _: True)
+_mode = _find("_get_dispatch_mode", lambda _: True)
+_FAKE = _find("_TorchDispatchModeKey.FAKE", None)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -39,24 +39,33 @@ def only_functionalizing() -> bool:
     return {layer.key().name for layer in _transform_stack() or ()} == {"Functionalize"} and not _forward_mode()
 
 
+def address(tensor: Any) -> int:
+    """Where an ordinary tensor's values are, and otherwise 0: for subclasses, wrappers, meta and implicit zeros."""
+    try:
+        return tensor.data_ptr() if type(tensor) in _PLAIN else 0
+    except RuntimeError:
+        return 0
+
+
 def has_addresses(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether these are ordinary tensors with real memory."""
-    return all(
-        type(tensor) in _PLAIN and not tensor.is_meta and _has_storage(tensor) and not _is_functional(tensor)
-        for tensor in tensors
-    )
+    return all(address(tensor) or (type(tensor) in _PLAIN and not tensor.numel()) for tensor in tensors)
+
+
+def is_traced() -> bool:
+    """Whether a tracer, a mode or a transform expects to see every operation."""
+    return bool(_dispatch_modes() or func_transforms() or torch.jit.is_tracing())
 
 
 def has_memory(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether a kernel can be launched on these tensors without hiding it from a tracer or a mode."""
-    return not (_dispatch_modes() or func_transforms() or torch.jit.is_tracing()) and has_addresses(tensors)
+    """Whether a kernel can be launched directly on these tensors."""
+    return not is_traced() and has_addresses(tensors)
 
 
 def is_faked(tensor: torch.Tensor) -> bool:
     """Whether this tensor, or one made now, stands in for a real one."""
     if type(tensor) not in _PLAIN or tensor.is_meta or torch.compiler.is_compiling():
         return True
-    return bool(_dispatch_modes()) and not has_addresses([torch.empty(0, device="cpu")])
+    return bool(_dispatch_modes()) and (_FAKE is None or _mode(_FAKE) is not None)
 
 
 def saved_tensors_are_hooked() -> bool:

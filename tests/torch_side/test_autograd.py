@@ -59,6 +59,13 @@ def test_members_and_positions_without_gradients(backend):
     assert positions.grad is None
 
 
+@both_backends
+def test_a_gradient_of_implicit_zeros(backend):
+    x = tensor(1, 3, 2, 8).requires_grad_()
+    torch_rope.apply(x, SPEC, count(3), backend=backend).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 def test_changing_positions_before_backward_is_an_error():
     positions = count(3)
     out = torch_rope.apply(tensor(1, 3, 2, 8).requires_grad_(), SPEC, positions, backend="triton")

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import torch_rope
 from shared_specs import RopeSpec, UnsupportedError, _backends, reference
@@ -64,6 +65,33 @@ def test_falling_back_on_a_gpu_warns_once(monkeypatch):
         outs = [torch_rope.apply(x, SPEC, count(3)) for _ in range(2)]
     assert ["float64" in str(warning.message) for warning in caught] == [True]
     assert_rotated(outs, [x, x], SPEC, count(3))
+
+
+def test_a_repeated_call_skips_the_checks_only_when_nothing_differs(monkeypatch):
+    def rotate(x, positions, spec=SPEC, **options):
+        out = torch_rope.apply(x, spec, positions, backend="triton", **options)
+        assert_rotated([out], [x], spec, positions, **options)
+        return out
+
+    x = tensor(3, 3, 3, 8)
+    rotate(x, count(3))
+    with monkeypatch.context() as patch:
+        patch.delattr("torch_rope._api.checked")
+        rotate(tensor(3, 3, 3, 8, seed=1), count(3, 900))
+    rotate(x, count(3), RopeSpec(8, 50.0))
+    rotate(x, count(3), inverse=True)
+    rotate(x, count(3), layout="sbhd")
+    rotate(x, count(6)[::2])
+    rotate(x, count(3).float() / 4)
+    rotate(x.half(), count(3))
+    rotate(x.transpose(0, 1), count(3))
+    rotate(tensor(x.numel() + 1)[1:].view(x.shape), count(3))
+    with pytest.raises(TypeError, match="inverse must be"):
+        rotate(x, count(3), inverse=0)
+    with forward_ad.dual_level():
+        out = torch_rope.apply(forward_ad.make_dual(x, x), SPEC, count(3), backend="triton")
+        assert_rotated([forward_ad.unpack_dual(out).tangent], [x], SPEC, count(3))
+    assert rotate(x.requires_grad_(), count(3)).requires_grad
 
 
 def test_tensors_on_two_devices():

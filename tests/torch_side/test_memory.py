@@ -13,7 +13,6 @@ from shared_specs import RopeSpec
 from shared_specs._rotation import PAIRINGS, decode
 from tests.machine import DEVICE
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope import _tables
 from torch_rope._kernels import launch
 from torch_rope._kernels.tiling import Tuning
 
@@ -68,7 +67,7 @@ def test_the_last_block_writes_nothing_outside_the_output(heads, tuning):
     out = buffer[1:5, :1, 1 : heads + 1, 4:196]
     geometries = [launch._geometry(each) for each in (x, out, positions)]
     launcher = launch.plan(geometries, decode(spec._keys[0]), "bshd", False, tuning)
-    launcher(None, (x,), (out,), positions, _tables.lookup(spec._keys[0], x.device))
+    launcher((x,), (out,), positions)
     assert_rotated([out], [x], spec, positions)
     assert (buffer == 777).sum() == buffer.numel() - out.numel()
 

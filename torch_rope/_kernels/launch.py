@@ -30,16 +30,25 @@ def _resolved(tensor: torch.Tensor) -> torch.Tensor:
 class Launcher:
     """The kernel with every argument bound but its tensors."""
 
-    def __init__(self, programs: int, arguments: tuple[Any, ...], warps: int) -> None:
-        self.grid, self.arguments, self.warps = (programs, 1, 1), arguments, warps
+    def __init__(self, key: str, programs: int, arguments: tuple[Any, ...], warps: int) -> None:
+        self.key, self.grid, self.arguments, self.warps = key, (programs, 1, 1), arguments, warps
         self._compiled: Any = None
 
-    def __call__(self, stream: int | None, *tensors: Any) -> None:
+    def __call__(self, xs: tuple[torch.Tensor, ...], outs: tuple[torch.Tensor, ...], positions: torch.Tensor) -> None:
+        if not self.grid[0]:
+            return
+        device, stream = positions.device, None
+        if positions.is_cuda:
+            if device.index != torch.cuda.current_device():
+                with torch.cuda.device(device):
+                    return self(xs, outs, positions)
+            stream = _compat.current_stream(device.index)
+        arguments = (xs, outs, positions, _tables.lookup(self.key, device, stream), *self.arguments)
         if self._compiled is not None:
-            self._compiled(*tensors, *self.arguments, stream=stream)
+            self._compiled(*arguments, stream=stream)
             return
         # Triton's own dispatch takes longer than a decode step's kernel, so only the first call goes through it.
-        compiled = rope_rotate[self.grid](*tensors, *self.arguments, num_warps=self.warps)
+        compiled = rope_rotate[self.grid](*arguments, num_warps=self.warps)
         if compiled is not None:  # The interpreter compiles nothing.
             self._compiled = compiled[self.grid]
 
@@ -79,7 +88,7 @@ def plan(geometries: Sequence[_Geometry], rotation: Rotation, layout: str, inpla
         rotation.sin_scale,
         form,
     )
-    return Launcher(programs, arguments, form.warps)
+    return Launcher(rotation.key, programs, arguments, form.warps)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,19 +97,18 @@ def _cached_plan(geometries: tuple[_Geometry, ...], key: str, layout: str, inpla
     return plan(geometries, decode(key), layout, inplace, Tuning())
 
 
+def prepared(
+    xs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout: str
+) -> Launcher:
+    geometries = tuple([_geometry(tensor) for tensor in (*xs, *outs, positions)])
+    return _cached_plan(geometries, key, layout, outs is xs, positions.get_device())
+
+
 def rotate(
     xs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout: str, inplace: bool = False
 ) -> Sequence[torch.Tensor]:
     """Rotates all of `xs` in one launch."""
-    device = positions.get_device()
-    if device >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return rotate(xs, positions, key, layout, inplace)
     xs, positions = tuple([_resolved(x) for x in xs]), _resolved(positions)
     outs = xs if inplace else tuple([torch.empty_like(x) for x in xs])
-    geometries = tuple([_geometry(tensor) for tensor in (*xs, *outs, positions)])
-    launcher = _cached_plan(geometries, key, layout, inplace, device)
-    if launcher.grid[0]:
-        stream = _compat.current_stream(device) if device >= 0 else None
-        launcher(stream, xs, outs, positions, _tables.lookup(key, positions.device, stream))
+    prepared(xs, outs, positions, key, layout)(xs, outs, positions)
     return outs

@@ -1,0 +1,53 @@
+"""A short way through `apply` for a call that differs from an earlier one only in its tensors' values.
+
+In eager decoding the checks and dispatch take longer than the kernel, and their outcome is the same at every step.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from shared_specs._spec import RopeSpec
+from torch_rope import _compat
+
+_CAPACITY = 4096
+_launchers: dict[Hashable, Callable[..., None]] = {}
+_lock = threading.Lock()
+
+
+def _members(x: Any) -> tuple[Any, ...]:
+    return tuple(x) if isinstance(x, (tuple, list)) else (x,)
+
+
+def signature(x: Any, spec: Any, positions: Any, layout: Any, inverse: Any, backend: Any) -> Hashable | None:
+    """All that the checks, dispatch and the launch depend on. None if the call has to go the long way."""
+    if (type(spec), type(layout), type(inverse), type(backend)) != (RopeSpec, str, bool, str):
+        return None
+    if _compat.is_traced() or _compat.transforms_active():
+        return None
+    parts, tracking = [spec._keys, layout, inverse, backend], torch.is_grad_enabled()
+    for tensor in (*_members(x), positions):
+        address = _compat.address(tensor)
+        if not address or (tracking and tensor.requires_grad) or tensor.is_neg() or tensor.is_nested:
+            return None
+        parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16
+    return tuple(parts)
+
+
+def run(signature: Hashable | None, x: Any, positions: torch.Tensor) -> tuple[torch.Tensor, ...] | None:
+    launcher = _launchers.get(signature)
+    if launcher is None:
+        return None
+    xs = _members(x)
+    outs = tuple([torch.empty_like(member) for member in xs])
+    launcher(xs, outs, positions)
+    return outs
+
+
+def remember(signature: Hashable, launcher: Callable[..., None]) -> None:
+    with _lock:
+        if len(_launchers) >= _CAPACITY:
+            del _launchers[next(iter(_launchers))]
+        _launchers[signature] = launcher
