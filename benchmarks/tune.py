@@ -37,12 +37,12 @@ _PALLAS = [
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
     key = work.spec._keys[0]
-    outs = tuple(x.clone() for x in work.xs)
-    xs = outs if inplace else work.xs
-    geometries = [launch._geometry(tensor) for tensor in (*xs, *outs, work.positions)]
+    xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
+    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, work.positions)]
     launcher = launch.plan(geometries, decode(key), work.layout, inplace, tuning)
 
     def call() -> tuple[torch.Tensor, ...]:
+        outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)
         launcher(xs, outs, work.positions)
         return outs
 
@@ -66,7 +66,7 @@ def _sweep(name: str, layout: str = "bshd", inplace: str = "") -> None:
     if not inplace:
         calls |= {tuning: _pallas(work, tuning) for tuning in _PALLAS}
     check = work.checker()
-    with ThreadPoolExecutor() as pool:  # The first call compiles.
+    with ThreadPoolExecutor(4) as pool:  # The first call compiles.
         list(pool.map(lambda call: check(timer.finish(call())), calls.values()))
     copy, *timings = timer.kernel_times([work.copy().call, *calls.values()], repeats=7)
     print(f"{name} {layout} {inplace}: copy {copy.median:.1f} us")

@@ -10,8 +10,10 @@ MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 
 @dataclass(frozen=True)
 class Tuning:
-    block_bytes: int = 4096
-    max_heads: int = 16
+    """From `benchmarks.tune` on an H200: smaller blocks wait for the block scheduler, and more warps gain nothing."""
+
+    block_bytes: int = 2048
+    max_heads: int = 32
     warps: int = 1
 
 
