@@ -11,7 +11,6 @@ from absl import app, flags
 
 from benchmarks import report, timer
 from benchmarks.suite import SUITE, Benchmark
-from benchmarks.workload import Workload
 
 _ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose name matches this regular expression.")
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
@@ -19,7 +18,7 @@ _OUTPUT = flags.DEFINE_string("output", "build/benchmarks", "The folder for resu
 
 
 def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
-    contenders = benchmark.contenders(Workload(benchmark.case, benchmark.tokens))
+    contenders = benchmark.contenders()
     for contender in contenders:
         output = timer.finish(contender.call())
         if contender.check is not None:
@@ -27,9 +26,8 @@ def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
     timings = benchmark.clock([contender.call for contender in contenders], _REPEATS.value)
     return [
         {
+            "table": benchmark.table,
             "benchmark": benchmark.name,
-            "tokens": benchmark.tokens,
-            "framework": contender.framework,
             "contender": contender.name,
             **dataclasses.asdict(timing),
             "ratio": timing.median / timings[0].median,
@@ -60,8 +58,8 @@ def main(_: list[str]) -> None:
     for benchmark in chosen:
         rows += _rows(benchmark)
         (folder / "results.json").write_text(json.dumps(run, indent=1) + "\n")
-        (folder / "results.md").write_text(report.table(run), encoding="utf-8")
-    print(report.table(run))
+        (folder / "results.md").write_text(report.tables(run), encoding="utf-8")
+    print(report.tables(run))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,8 @@ import torch
 import jax_rope
 import torch_rope
 from benchmarks import peers
-from benchmarks.workload import Contender, Workload
+from benchmarks.workload import Contender, Workload, to_jax
 from shared_specs import reference
-
-OURS = "rope-kernels"
 
 
 def _torch_pass(function: Callable[[Any], Any], work: Workload, backward: bool) -> Callable[[], Any]:
@@ -34,41 +32,42 @@ def _jax_pass(function: Callable[..., Any], work: Workload, backward: bool, *ope
 
 def _compiled(work: Workload) -> Callable[[Any], Any]:
     torch.compiler.reset()
-    cos, sin = peers.cos_sin(work)
+    cos, sin = map(work.per_channel, peers.cos_sin(work))
     return torch.compile(lambda xs: peers.textbook(xs, cos, sin, work.spec, torch), dynamic=False, fullgraph=True)
 
 
 def _liger(work: Workload, backward: bool) -> Contender:
     liger, check = peers.Liger(work), work.checker(backward=backward, exact=False)
     call = liger.backward if backward else liger.forward
-    return Contender("torch", "Liger (in place)", call, lambda outs: check([out.transpose(1, 2) for out in outs]))
+    return Contender("Liger", call, lambda outs: check([out.transpose(1, 2) for out in outs]))
 
 
 def _triton(work: Workload, **options: Any) -> Callable[[Any], Any]:
-    return functools.partial(torch_rope.apply, spec=work.spec, positions=work.positions, backend="triton", **options)
+    return functools.partial(work.rotate, torch_rope, sources=work.sources, backend="triton", **options)
 
 
 def out_of_place(work: Workload, backward: bool, targets: tuple[float | None, float | None]) -> list[Contender]:
     exact, loose = work.checker(backward=backward), work.checker(backward=backward, exact=False)
-    tables = [jax.dlpack.from_dlpack(table.contiguous()) for table in peers.cos_sin(work)]
-
-    def pallas(xs: Any, positions: Any) -> Any:
-        return jax_rope.apply(xs, work.spec, positions, backend="pallas")
-
+    pallas = functools.partial(work.rotate, jax_rope, backend="pallas")
+    ours = [
+        work.copy(),
+        Contender("torch_rope", _torch_pass(_triton(work), work, backward), exact, targets[0]),
+        Contender("jax_rope", _jax_pass(pallas, work, backward, work.jax_sources), exact, targets[1]),
+    ]
+    if work.source != "positions":  # The peers read tables anyway, so their times would repeat.
+        return ours
     xla = functools.partial(peers.textbook, spec=work.spec, xp=jnp)
     return [
-        work.copy(),
-        Contender("torch", OURS, _torch_pass(_triton(work), work, backward), exact, targets[0]),
-        Contender("torch", "torch.compile", _torch_pass(_compiled(work), work, backward), loose),
+        *ours,
+        Contender("torch.compile", _torch_pass(_compiled(work), work, backward), loose),
         *([_liger(work, backward)] if peers.Liger.supports(work) else []),
-        Contender("jax", OURS, _jax_pass(pallas, work, backward, work.jax_positions), exact, targets[1]),
-        Contender("jax", "XLA", _jax_pass(xla, work, backward, *tables), loose),
+        Contender("XLA", _jax_pass(xla, work, backward, *to_jax(peers.cos_sin(work))), loose),
     ]
 
 
 def in_place(work: Workload, target: float | None) -> list[Contender]:
     call = functools.partial(_triton(work, inplace=True), tuple(x.clone() for x in work.xs))
-    return [work.copy(), Contender("torch", OURS, call, work.checker(), target)]
+    return [work.copy(), Contender("torch_rope", call, work.checker(), target)]
 
 
 def packed(work: Workload, sequences: int, target: float) -> list[Contender]:
@@ -85,18 +84,18 @@ def packed(work: Workload, sequences: int, target: float) -> list[Contender]:
     in_jax = functools.partial(jax.jit(functools.partial(step, jax_rope, "pallas")), work.jax_xs, jnp.asarray(host))
     return [
         work.copy(),
-        Contender("torch", OURS, in_torch, check, target),
-        Contender("jax", OURS, in_jax, check, target),
+        Contender("torch_rope", in_torch, check, target),
+        Contender("jax_rope", in_jax, check, target),
     ]
 
 
 def decode(work: Workload, target: float) -> list[Contender]:
-    members = tuple(x.clone() for x in work.xs)
+    def ours(xs: Any, inplace: bool) -> Callable[[], Any]:
+        return functools.partial(torch_rope.apply, xs, work.spec, work.positions, backend="triton", inplace=inplace)
+
     return [
         _liger(work, backward=False),
-        Contender("torch", OURS, functools.partial(_triton(work), work.xs), work.checker(), target),
-        Contender(
-            "torch", f"{OURS} (in place)", functools.partial(_triton(work, inplace=True), members), work.checker()
-        ),
-        Contender("torch", "torch.compile", functools.partial(_compiled(work), work.xs), work.checker(exact=False)),
+        Contender("torch_rope", ours(work.xs, False), work.checker(), target),
+        Contender("torch_rope in place", ours(tuple(x.clone() for x in work.xs), True), work.checker()),
+        Contender("torch.compile", functools.partial(_compiled(work), work.xs), work.checker(exact=False)),
     ]

@@ -11,14 +11,19 @@ from shared_specs import RopeSpec
 
 def cos_sin(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
     """bfloat16 `[1, tokens, 1, pairs]` tables, for the bshd layout."""
-    positions = work.positions.reshape(-1, work.case.length)[list(work.spec.axes or [0])]
-    angles = (positions.T * torch.tensor(work.spec.inv_freq, device="cuda"))[None, :, None]
-    scale = work.spec.attention_factor
+    angles, scale = work.angles()[None, :, None], work.spec.attention_factor
     return (angles.cos() * scale).bfloat16(), (angles.sin() * scale).bfloat16()
 
 
 def textbook(xs: Sequence[Any], cos: Any, sin: Any, spec: RopeSpec, xp: Any) -> tuple[Any, ...]:
-    """The rotation for a compiler to fuse, with `xp` as `torch` or `jax.numpy`."""
+    """The rotation for a compiler to fuse, with `xp` as `torch` or `jax.numpy`.
+
+    Tables with an entry per channel select transformers' way to write it, which suits torch.compile better.
+    """
+
+    def join(u: Any, v: Any) -> list[Any]:
+        return [xp.stack([u, v], -1).reshape(*u.shape[:-1], -1)] if spec.pairing.endswith("adjacent") else [u, v]
+
     outs = []
     for x in xs:
         start = 0 if spec.placement == "leading" else x.shape[-1] - spec.rotary_dim
@@ -27,9 +32,11 @@ def textbook(xs: Sequence[Any], cos: Any, sin: Any, spec: RopeSpec, xp: Any) -> 
             u, v = inner[..., 0::2], inner[..., 1::2]
         else:
             u, v = inner[..., :pairs], inner[..., pairs:]
-        rotated = [u * cos - v * sin, v * cos + u * sin]
-        if spec.pairing.endswith("adjacent"):
-            rotated = [xp.stack(rotated, -1).reshape(inner.shape)]
+        if cos.shape[-1] == pairs:
+            rotated = join(u * cos - v * sin, v * cos + u * sin)
+        else:
+            straight = xp.concatenate(join(u, v), -1) if "_to_" in spec.pairing else inner
+            rotated = [straight * cos + xp.concatenate(join(-v, u), -1) * sin]
         pieces = [x[..., :start], *rotated, x[..., start + spec.rotary_dim :]]
         outs.append(xp.concatenate([piece for piece in pieces if piece.shape[-1]], -1))
     return tuple(outs)
@@ -48,7 +55,7 @@ class Liger:
         from liger_kernel.transformers.rope import liger_rotary_pos_emb
 
         self._forward, self._backward = liger_rotary_pos_emb, rope_backward
-        self._tables = [torch.cat([table[:, :, 0]] * 2, -1) for table in cos_sin(work)]
+        self._tables = [work.per_channel(table[:, :, 0]) for table in cos_sin(work)]
         self._members = [x.clone().transpose(1, 2) for x in work.xs]
 
     def forward(self) -> Any:

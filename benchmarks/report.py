@@ -1,25 +1,31 @@
-"""A run's JSON as a Markdown table."""
+"""A run's JSON as Markdown tables."""
 
 from typing import Any
 
+_Row = dict[str, Any]
 
-def table(run: dict[str, Any]) -> str:
+
+def tables(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    lines = [
-        f"{run['gpu']}; {versions}.",
-        "",
-        "| Benchmark | Tokens | Framework | Contender | µs | Quartiles | Ratio | Target |",
-        "|---|--:|---|---|--:|--:|--:|---|",
-    ]
-    previous = None
-    for row in run["rows"]:
-        heading = (row["benchmark"], row["tokens"]) if row["benchmark"] != previous else ("", "")
-        previous = row["benchmark"]
-        target = "" if row["target"] is None else f"{row['target']:.2f}, {'met' if met(row) else '**missed**'}"
-        times = (f"{row['median']:.1f}", f"{row['low']:.1f} to {row['high']:.1f}", f"{row['ratio']:.3f}")
-        lines.append("| " + " | ".join(map(str, (*heading, row["framework"], row["contender"], *times, target))) + " |")
-    return "\n".join(lines) + "\n"
+    parts = [f"{run['gpu']}; {versions}."]
+    for title in dict.fromkeys(row["table"] for row in run["rows"]):
+        parts.append(_table(title, [row for row in run["rows"] if row["table"] == title]))
+    return "\n\n".join(parts) + "\n"
 
 
-def met(row: dict[str, Any]) -> bool:
-    return row["target"] is None or row["ratio"] <= row["target"]
+def _table(title: str, rows: list[_Row]) -> str:
+    columns = list(dict.fromkeys(row["contender"] for row in rows))
+    lines = [[title, *columns], ["---", *["--:"] * len(columns)]]
+    for name in dict.fromkeys(row["benchmark"] for row in rows):
+        cells = {row["contender"]: _cell(row, columns[0]) for row in rows if row["benchmark"] == name}
+        lines.append([name, *(cells.get(column, "") for column in columns)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(row: _Row, first: str) -> str:
+    time = f"{row['median']:.1f} µs" if row["median"] < 2000 else f"{row['median'] / 1000:.2f} ms"
+    if row["contender"] == first:
+        return time
+    missed = row["target"] is not None and row["ratio"] > row["target"]
+    note = f", **misses {row['target']:.2f}**" if missed else ""
+    return f"{time} ({row['ratio']:.3f}{note})"

@@ -1,6 +1,5 @@
 """The benchmarks and their targets."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,40 +8,47 @@ from benchmarks import contenders, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
+_CASES = ("llama-3.1", "llama-adjacent", "qwen3.5-vl")
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    case: str
-    task: str
-    contenders: Callable[[Workload], list[Contender]]
-    tokens: int = TOKENS
+    table: str
+    name: str
+    contenders: Callable[[], list[Contender]]
     clock: Callable[[Sequence[Callable[[], Any]], int], list[timer.Timing]] = timer.kernel_times
 
-    @property
-    def name(self) -> str:
-        return f"{self.case} {self.task}"
+
+def _on(case: str, build: Callable[..., list[Contender]], *arguments: Any, tokens: int = TOKENS, **options: Any) -> Any:
+    return lambda: build(Workload(case, tokens, **options), *arguments)
 
 
-def _both_ways(case: str, targets: tuple[float | None, float | None], tokens: int = TOKENS) -> list[Benchmark]:
+def _both_ways(table: str, name: str, case: str, targets: tuple[float | None, ...], **options: Any) -> list[Benchmark]:
     return [
-        Benchmark(case, task, functools.partial(contenders.out_of_place, backward=backward, targets=targets), tokens)
+        Benchmark(table, f"{name}, {task}", _on(case, contenders.out_of_place, backward, targets, **options))
         for task, backward in (("forward", False), ("backward", True))
     ]
 
 
-def _packed(sequences: int) -> Callable[[Workload], list[Contender]]:
-    return functools.partial(contenders.packed, sequences=sequences, target=1.10)
+def _packed(name: str, sequences: int) -> Benchmark:
+    return Benchmark("Packed", f"qwen3.5-vl, {name}", _on("qwen3.5-vl", contenders.packed, sequences, 1.10))
 
 
 # Targets are multiples of the first contender's time. A pair of them is for torch and for JAX.
+_TARGETS = (1.06, 1.08)
 SUITE = (
-    *_both_ways("llama-3.1", (1.06, 1.08)),
-    *_both_ways("llama-adjacent", (1.06, 1.08)),
-    *_both_ways("qwen3.5-vl", (1.06, 1.08)),
-    Benchmark("qwen3.5-vl", "in place", functools.partial(contenders.in_place, target=0.40)),
-    Benchmark("qwen3.5-vl", "with make_positions, 1 sequence", _packed(1)),
-    Benchmark("qwen3.5-vl", "with make_positions, 2048 sequences", _packed(2048)),
-    *_both_ways("deepseek-v3", (None, None), tokens=8192),
-    Benchmark("llama-3.1", "decode, wall time", functools.partial(contenders.decode, target=0.5), 16, timer.wall_times),
+    *(each for case in _CASES for each in _both_ways("Rotation", case, case, _TARGETS)),
+    *_both_ways("Rotation", "deepseek-v3", "deepseek-v3", (None, None), tokens=8192),
+    Benchmark("Rotation", "qwen3.5-vl, in place", _on("qwen3.5-vl", contenders.in_place, 0.40)),
+    _packed("1 sequence", 1),
+    _packed("2048 sequences", 2048),
+    *(
+        each
+        for case in _CASES
+        for source in ("cos_sin", "angles", "rows")
+        for each in _both_ways("Own tables", f"{case}, {source}", case, _TARGETS, source=source)
+    ),
+    Benchmark(
+        "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
+    ),
 )

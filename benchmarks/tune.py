@@ -3,73 +3,71 @@
 import functools
 import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import jax
 import torch
 from absl import app, flags
 
+import jax_rope
+import torch_rope
 from benchmarks import timer
 from benchmarks.workload import Workload
-from jax_rope import _maths
+from jax_rope import _primitive
 from jax_rope._kernels import rotate as pallas_kernel
 from jax_rope._kernels import tiling as pallas_tiling
-from shared_specs import _checks
-from shared_specs._rotation import decode
+from torch_rope import _repeats
 from torch_rope._kernels import launch
 from torch_rope._kernels import tiling as triton_tiling
 
-_CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:inplace]].")
+_CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
 
 _TRITON = [
-    triton_tiling.Tuning(per_warp * warps, heads, warps)
-    for per_warp, warps, heads in itertools.product((1024, 2048, 4096), (1, 2, 4), (8, 32))
+    triton_tiling.Tuning(size * warps, 32, warps) for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [
     pallas_tiling.Tuning(size, vector, heads, heads_first)
-    for size, vector, (heads, heads_first) in itertools.product(
-        (4096, 8192, 16384), (8, 16), ((64, True), (8, True), (4, False))
-    )
+    for size, vector, (heads, heads_first) in itertools.product((2048, 4096, 8192), (8, 16), ((64, True), (4, False)))
 ]
 
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
-    key = work.spec._keys[0]
     xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
-    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, work.positions)]
-    launcher = launch.plan(geometries, decode(key), work.layout, inplace, tuning)
+    with mock.patch.object(launch, "plan", wraps=launch.plan) as plan:
+        launch._cached_plan.cache_clear()
+        _repeats._launchers.clear()
+        work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
+    launcher = launch.plan(*plan.call_args.args[:-1], tuning)
 
     def call() -> tuple[torch.Tensor, ...]:
         outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)
-        launcher(xs, outs, work.positions)
+        launcher(xs, outs, work.sources)
         return outs
 
     return call
 
 
 def _pallas(work: Workload, tuning: pallas_tiling.Tuning) -> Callable[[], Any]:
-    rotation = decode(work.spec._keys[0])
-
-    def run(xs: Any, given: Any) -> list[jax.Array]:
-        positions = _maths.Positions(_checks.align_positions(given, work.layout, bool(rotation.axes)))
-        table = _maths.frequencies(rotation, positions, xs[0].dtype)
-        return [pallas_kernel.rotate(x, positions, table, rotation, tuning=tuning) for x in xs]
-
-    return functools.partial(jax.jit(run), work.jax_xs, work.jax_positions)
+    jax.clear_caches()
+    with mock.patch.object(_primitive, "_kernel", functools.partial(pallas_kernel.rotate, tuning=tuning)):
+        lowered = jax.jit(functools.partial(work.rotate, jax_rope, backend="pallas")).lower(
+            work.jax_xs, work.jax_sources
+        )
+    return functools.partial(lowered.compile(), work.jax_xs, work.jax_sources)
 
 
-def _sweep(name: str, layout: str = "bshd", inplace: str = "") -> None:
-    work = Workload(name, _TOKENS.value, layout)
+def _sweep(name: str, layout: str = "bshd", source: str = "positions", inplace: str = "") -> None:
+    work = Workload(name, _TOKENS.value, layout, source)
     calls: dict[Any, Callable[[], Any]] = {tuning: _triton(work, tuning, bool(inplace)) for tuning in _TRITON}
     if not inplace:
         calls |= {tuning: _pallas(work, tuning) for tuning in _PALLAS}
     check = work.checker()
-    with ThreadPoolExecutor(4) as pool:  # The first call compiles.
-        list(pool.map(lambda call: check(timer.finish(call())), calls.values()))
+    for call in calls.values():
+        check(timer.finish(call()))
     copy, *timings = timer.kernel_times([work.copy().call, *calls.values()], repeats=7)
-    print(f"{name} {layout} {inplace}: copy {copy.median:.1f} us")
+    print(f"{name} {layout} {source} {inplace}: copy {copy.median:.1f} us")
     for tuning, timing in zip(calls, timings, strict=True):
         print(f"  {type(tuning).__module__.split('_')[0]:6}{timing.median / copy.median:.3f} {tuning}", flush=True)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import torch
 
-from shared_specs import _accuracy, _checks, reference
+from shared_specs import RopeSpec, _accuracy, _checks, reference
 from shared_specs._cases import CASES, Case
 
 _SAMPLED_TOKENS = 16
@@ -18,31 +18,67 @@ _PEER_TOLERANCE = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    framework: str
     name: str
     call: Callable[[], Any]
     check: Callable[[Any], None] | None
     target: float | None = None  # the most that it may take, in multiples of the first contender
 
 
-class Workload:
-    """Random bfloat16 members with one batch row, the same in both frameworks."""
+def to_jax(tensors: Sequence[torch.Tensor]) -> tuple[jax.Array, ...]:
+    return tuple(jax.dlpack.from_dlpack(tensor.clone()) for tensor in tensors)
 
-    def __init__(self, name: str, tokens: int, layout: str = "bshd") -> None:
+
+class Workload:
+    """Random bfloat16 members with one batch row, the same in both frameworks.
+
+    `source` is what the angles come from: "positions"; "cos_sin", as transformers has them; "angles", as Megatron
+    has them; or "rows" of a float32 cache of cos and sin, as a server has them.
+    """
+
+    def __init__(self, name: str, tokens: int, layout: str = "bshd", source: str = "positions") -> None:
         self.case: Case = dataclasses.replace(CASES[name], layout=layout, batch=1, length=tokens, per_batch=False)
-        self.spec, self.layout = self.case.spec, layout
+        self.spec, self.layout, self.source = self.case.spec, layout, source
         self.xs = tuple(torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in self.case.shapes())
         self.positions = torch.arange(tokens, dtype=torch.int32, device="cuda")
         if self.spec.axes:
             by_axis = [self.positions // (1 + 7 * axis) for axis in range(self.spec._axis_count)]
             self.positions = torch.stack(by_axis).reshape(self.case.position_shape())
-        self.jax_xs = tuple(jax.dlpack.from_dlpack(x.clone()) for x in self.xs)
-        self.jax_positions = jax.dlpack.from_dlpack(self.positions.clone())
+        self.sources = self._sources()
+        self.jax_xs, self.jax_sources = to_jax(self.xs), to_jax(self.sources)
+
+    def angles(self) -> torch.Tensor:
+        """float32 `[tokens, pairs]`."""
+        positions = self.positions.reshape(-1, self.case.length)[list(self.spec.axes or [0])]
+        return (positions.T * torch.tensor(self.spec.inv_freq, device="cuda")).float().contiguous()
+
+    def per_channel(self, table: torch.Tensor) -> torch.Tensor:
+        return table.repeat_interleave(2, -1) if self.spec.pairing.endswith("adjacent") else table.tile(2)
+
+    def _sources(self) -> tuple[torch.Tensor, ...]:
+        angles = self.angles()
+        if self.source == "positions":
+            return (self.positions,)
+        if self.source == "rows":
+            return angles.cos(), angles.sin(), torch.arange(len(angles), dtype=torch.int32, device="cuda")
+        if self.source == "cos_sin":
+            return self.per_channel(angles.cos()).bfloat16(), self.per_channel(angles.sin()).bfloat16()
+        if self.spec.axes:
+            return (self.positions[..., None] * torch.tensor(self.spec.inv_freq, device="cuda").float(),)
+        return (self.per_channel(angles),)
+
+    def rotate(self, package: Any, xs: Any, sources: Any, spec: RopeSpec | None = None, **options: Any) -> Any:
+        spec = spec or self.spec
+        if self.source == "positions":
+            return package.apply(xs, spec, *sources, layout=self.layout, **options)
+        options.update(rotary_dim=spec.rotary_dim, pairing=spec.pairing, placement=spec.placement, layout=self.layout)
+        if self.source == "angles":
+            return package.apply_angles(xs, *sources, axes=spec.axes, **options)
+        return package.apply_cos_sin(xs, *sources[:2], rows=sources[2] if self.source == "rows" else None, **options)
 
     def copy(self) -> Contender:
         """One elementwise pass over as many bytes as the members hold."""
         source = torch.cat([x.flatten() for x in self.xs])
-        return Contender("", "copy", source.neg, None)
+        return Contender("copy", source.neg, None)
 
     def checker(self, *, backward: bool = False, exact: bool = True, positions: Any = None) -> Callable[[Any], None]:
         """Compares tokens from all along the output with the reference, ours against the accuracy promise."""
@@ -57,8 +93,14 @@ class Workload:
             return [x.index_select(axis, tokens).double().cpu().numpy() for x in tensors]
 
         def check(outputs: Any) -> None:
-            sampled = (self.positions.cpu().numpy() if positions is None else positions)[..., tokens.tolist()]
-            wanted = reference.apply(sample(self.xs), spec, sampled, layout=self.layout, inverse=backward)
+            sources = self.sources if positions is None else [torch.tensor(positions, device="cuda")]
+            sampled = [
+                each[..., tokens, :].double() if each.is_floating_point() else each[..., tokens] for each in sources
+            ]
+            if self.source == "rows":
+                sampled[-1] = torch.arange(_SAMPLED_TOKENS)
+            sources = [each.cpu().numpy() for each in sampled]
+            wanted = self.rotate(reference, sample(self.xs), sources, spec, inverse=backward)
             for actual, want in zip(sample(outputs), wanted, strict=True):
                 if exact:
                     error = _accuracy.share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jax_rope._api import apply, explain
+from jax_rope._api import apply, apply_angles, apply_cos_sin, explain
 from jax_rope._packing import make_positions, shard, unshard
 from shared_specs import (
     INVALID_POSITION,
@@ -31,6 +31,8 @@ __all__ = [
     "UnsupportedError",
     "Yarn",
     "apply",
+    "apply_angles",
+    "apply_cos_sin",
     "explain",
     "make_positions",
     "mrope_axes",

@@ -1,21 +1,23 @@
-"""`apply` and `explain`."""
+"""The rotations, and `explain`."""
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope import _dispatch, _maths, _primitive
-from jax_rope._maths import Positions
-from shared_specs import _checks
+from jax_rope import _dispatch, _primitive
+from jax_rope._sources import Positions, Sources, split_positions
+from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
 
 _Arrays = TypeVar("_Arrays")
+_ARRAYS = (jax.Array, np.ndarray)
 
 
 def apply(
@@ -43,10 +45,54 @@ def apply(
         Arrays with the structure, shapes and dtypes of `x`.
     """
     members, rotation, positions = _checked(x, spec, positions, layout, inverse, backend)
-    if not isinstance(positions, jax.Array):
-        # Split on the host: JAX would first narrow 64-bit values to 32 bits.
-        positions = _maths.split_positions(positions, np)
-    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, rotation, layout, backend)))
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, _split(positions), (), rotation, layout, backend)))
+
+
+def apply_cos_sin(
+    x: _Arrays,
+    cos: Any,
+    sin: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+) -> _Arrays:
+    """`apply` with the caller's own cos and sin. `pairing` and `placement` are as in `RopeSpec`.
+
+    Args:
+        cos, sin: One row per token, as `[S, W]`, `[B or 1, S, W]` or `[T, W]`; or `[N, W]` with `rows`.
+            `W` is `rotary_dim // 2`, one entry per pair, or `rotary_dim`, one per output channel.
+        rows: Integers shaped like `apply`'s positions, which pick each token's row. One outside the table
+            raises in a list or NumPy array, and gives NaN in a JAX array.
+    """
+    return _by_tables(x, (cos, sin), rows, rotary_dim, (pairing, placement, 1.0, None, inverse), layout, backend)
+
+
+def apply_angles(
+    x: _Arrays,
+    angles: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    amplitude: float = 1.0,
+    axes: Sequence[int] | None = None,
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+) -> _Arrays:
+    """`apply_cos_sin` with `amplitude` times the cos and sin of `angles`.
+
+    Args:
+        angles: float32 or float64 radians. One that is not finite or not below 2**31 in size gives NaN.
+        axes: The axis that each pair follows. `angles` then has one table per axis, along its first dimension.
+    """
+    return _by_tables(x, (angles,), rows, rotary_dim, (pairing, placement, amplitude, axes, inverse), layout, backend)
 
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
@@ -57,31 +103,71 @@ def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", bac
     members, rotation, _ = _checked(x, spec, positions, layout, False, backend)
     if backend == _dispatch.INTERPRET:
         for member in members:
-            _dispatch.require_interpretable(member, rotation)
-    obstacles = (_dispatch.obstacle(jax.typeof(m), rotation, _dispatch.platform_of(m)) for m in members)
+            _dispatch.require_interpretable(member, (), rotation)
+    obstacles = (_dispatch.obstacle(jax.typeof(m), (), rotation, _dispatch.platform_of(m)) for m in members)
     return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, next(filter(None, obstacles), None))
 
 
 def _checked(
     x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
 ) -> tuple[tuple[Any, ...], Rotation, Any]:
-    members = _checks.unpack(x, (jax.Array, np.ndarray), "a JAX array")
+    members = _members(x, backend)
     rotation = decode(_checks.rotation_key(spec, inverse))
-    choice("backend", backend, _dispatch.BACKENDS)
     if not isinstance(positions, jax.Array):
         positions = _checks.host_positions(positions)
     _checks.check_call(members, spec, positions, layout)
-    for member in members:
-        if jax.typeof(member).dtype != member.dtype:
-            raise TypeError(f"x has dtype {member.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
+    _refuse_narrowing(("x", member) for member in members)
     return members, rotation, positions
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _by_tables(
+    x: _Arrays,
+    tables: tuple[Any, ...],
+    rows: Any,
+    rotary_dim: int,
+    form: tuple[str, str, float, Any, bool],
+    layout: str,
+    backend: str,
+) -> _Arrays:
+    members = _members(x, backend)
+    key, axis_count = _table_checks.rotation_key(len(tables), rotary_dim, *form)
+    named = list(zip(_table_checks.NAMES[len(tables)], tables, strict=False))
+    for name, table in named:
+        if not isinstance(table, _ARRAYS):
+            raise TypeError(f"{name} must be a JAX array, got {type(table).__name__}")
+    if rows is not None and not isinstance(rows, jax.Array):
+        rows = _table_checks.host_rows(rows, tables[0])
+    _table_checks.check_call(members, tables, rows, rotary_dim, axis_count, layout)
+    _refuse_narrowing([*(("x", member) for member in members), *named])
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, _split(rows), tables, decode(key), layout, backend)))
+
+
+def _members(x: Any, backend: str) -> tuple[Any, ...]:
+    choice("backend", backend, _dispatch.BACKENDS)
+    return _checks.unpack(x, _ARRAYS, "a JAX array")
+
+
+def _refuse_narrowing(named: Iterable[tuple[str, Any]]) -> None:
+    for name, array in named:
+        if jax.typeof(array).dtype != array.dtype:
+            raise TypeError(f"{name} has dtype {array.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
+
+
+def _split(positions: Any) -> Any:
+    """Host values are split on the host: JAX would first narrow 64-bit values to 32 bits."""
+    return split_positions(positions, np) if isinstance(positions, np.ndarray) else positions
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def rotate_checked(
-    members: tuple[jax.Array, ...], given: Any, rotation: Rotation, layout: str, backend: str
+    members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:
-    given = jax.lax.stop_gradient(given)
-    positions = given if isinstance(given, Positions) else _maths.split_positions(given, jnp)
-    positions = positions.map(lambda part: _checks.align_positions(jnp.asarray(part), layout, bool(rotation.axes)))
-    return [_primitive.rotate(jnp.asarray(member), positions, rotation, backend) for member in members]
+    """`given` is the positions, the rows or None."""
+    given, has_axes = jax.lax.stop_gradient(given), bool(rotation.axes)
+    if given is not None and not isinstance(given, Positions):
+        given = split_positions(given, jnp)
+    sources = Sources(tables, given).map(
+        lambda part: _checks.align_positions(jnp.asarray(part), layout, has_axes, trailing=int(given is None)),
+        lambda table: jnp.asarray(table if has_axes else table[None]),
+    )
+    return [_primitive.rotate(jnp.asarray(member), sources, rotation, backend) for member in members]

@@ -1,6 +1,7 @@
 """What keeps a call from the Pallas kernel."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -43,10 +44,10 @@ def device_obstacle(platform: str) -> Obstacle | None:
     return None
 
 
-def array_obstacle(x: Any, rotation: Rotation) -> Obstacle | None:
-    if x.dtype == np.float64:
+def array_obstacle(x: Any, tables: Sequence[Any], rotation: Rotation) -> Obstacle | None:
+    if any(array.dtype == np.float64 for array in (x, *tables)):
         return Obstacle("the kernel does not compute in float64")
-    if any(jax.export.is_symbolic_dim(size) for size in x.shape):
+    if any(jax.export.is_symbolic_dim(size) for array in (x, *tables) for size in array.shape):
         return Obstacle("the kernel needs static shapes")
     if x.shape[-1] > tiling.MAX_WIDTH:
         return Obstacle(f"the kernel takes heads of at most {tiling.MAX_WIDTH} channels")
@@ -63,11 +64,11 @@ def mesh_obstacle(x: Any) -> Obstacle | None:
     return None
 
 
-def obstacle(x: Any, rotation: Rotation, platform: str) -> Obstacle | None:
+def obstacle(x: Any, tables: Sequence[Any], rotation: Rotation, platform: str) -> Obstacle | None:
     """`x` is an abstract value."""
-    return device_obstacle(platform) or array_obstacle(x, rotation) or mesh_obstacle(x)
+    return device_obstacle(platform) or array_obstacle(x, tables, rotation) or mesh_obstacle(x)
 
 
-def require_interpretable(x: Any, rotation: Rotation) -> None:
-    if found := array_obstacle(x, rotation):
+def require_interpretable(x: Any, tables: Sequence[Any], rotation: Rotation) -> None:
+    if found := array_obstacle(x, tables, rotation):
         raise UnsupportedError(f"backend={INTERPRET!r} cannot run this call: {found.reason}. Use backend={PORTABLE!r}.")

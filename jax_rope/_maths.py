@@ -1,36 +1,25 @@
 """Angles and the rotation of a pair. The Pallas kernel and the XLA backend both run this code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shared_specs._rotation import INVALID_POSITION, POSITION_LIMIT, Rotation, wrap
+from jax_rope._sources import Positions, Sources, split_positions
+from shared_specs._rotation import INVALID_POSITION, Rotation, turns, wrap
 
-
-class Positions(NamedTuple):
-    """Positions as `[axes or 1, ...]`: the int32 whole part, and the remainder if they are floats."""
-
-    whole: Any
-    fraction: Any = None
-
-    @property
-    def axes(self) -> int:
-        return int(self.whole.shape[0])
-
-    @property
-    def parts(self) -> list[Any]:
-        return [part for part in self if part is not None]
-
-    def map(self, function: Callable[..., Any]) -> "Positions":
-        return Positions(*map(function, self.parts))
+# Values for the first and the second channel of each pair; one array if they share it.
+Sides = Sequence[jax.Array]
 
 
 class Frequencies(NamedTuple):
-    """One entry per pair. JAX has no 64-bit integers by default, so a turn's 64 bits come in two parts."""
+    """One entry per pair. JAX has no 64-bit integers by default, so a turn's 64 bits come in two parts.
+
+    Tables need only `axis`.
+    """
 
     high: Any  # int32, in 2**-32 turns per position
     low: Any  # the rest, in the same unit and within +-0.5
@@ -38,40 +27,48 @@ class Frequencies(NamedTuple):
     axis: Any  # int32; None if there is one axis
 
 
-def split_positions(positions: Any, xp: Any) -> Positions:
-    """Splits positions of any dtype, with NumPy or `jax.numpy`. One out of range becomes `INVALID_POSITION`."""
-    dtype = positions.dtype
-    if np.can_cast(dtype, np.int32):
-        return Positions(positions.astype(np.int32))
-    valid = positions < dtype.type(POSITION_LIMIT)
-    if dtype.kind != "u":
-        valid &= positions > dtype.type(-POSITION_LIMIT)
-    safe = xp.where(valid, positions, dtype.type(0))
-    whole = safe.astype(np.int32)
-    fraction = safe - whole.astype(dtype) if dtype.kind == "f" else None
-    return Positions(xp.where(valid, whole, np.int32(INVALID_POSITION)), fraction)
+def _working(dtype: Any) -> Any:
+    return np.float64 if dtype == np.float64 else np.float32
 
 
-def frequencies(rotation: Rotation, positions: Positions, dtype: Any) -> Frequencies:
-    working = np.float64 if dtype == np.float64 else np.float32
-    low = [wrap(word, 32) for word in rotation.turns]
-    high = [wrap((word - rest) >> 32, 32) for word, rest in zip(rotation.turns, low, strict=True)]
-    return Frequencies(
-        np.array(high, np.int32),
-        (np.array(low) / 2**32).astype(working),
-        None if positions.fraction is None else np.array(rotation.frequencies, working),
-        None if positions.axes == 1 else np.array(rotation.axes, np.int32),
-    )
+def _parts(words: Sequence[int], working: Any) -> tuple[Any, Any]:
+    low = [wrap(word, 32) for word in words]
+    high = [wrap((word - rest) >> 32, 32) for word, rest in zip(words, low, strict=True)]
+    return np.array(high, np.int32), (np.array(low) / 2**32).astype(working)
 
 
-def cos_sin(by_axis: list[Positions], table: Frequencies, rotation: Rotation) -> tuple[jax.Array, jax.Array]:
-    """Scaled cos and sin, from each axis's positions. All arrays broadcast against each other."""
-    whole, fraction = by_axis[0]
+def frequencies(rotation: Rotation, sources: Sources, dtype: Any) -> Frequencies:
+    axis = None if sources.leaves[0].shape[0] == 1 else np.array(rotation.axes, np.int32)
+    if sources.tables or sources.positions is None:
+        return Frequencies(None, None, None, axis)
+    radians = None if sources.positions.fraction is None else np.array(rotation.frequencies, _working(dtype))
+    return Frequencies(*_parts(rotation.turns, _working(dtype)), radians, axis)
+
+
+def factors(by_axis: Sequence[Any], table: Frequencies, rotation: Rotation, dtype: Any) -> tuple[Sides, Sides]:
+    """Scaled cos and sin for x of `dtype`. All arrays broadcast against each other.
+
+    `by_axis` holds for each axis its `Positions`, or the `Sides` of each of the caller's tables.
+    """
+    chosen, working = by_axis[0], _working(dtype)
     for axis, other in enumerate(by_axis[1:], start=1):
-        whole = jnp.where(table.axis == axis, other.whole, whole)
-        if fraction is not None:
-            fraction = jnp.where(table.axis == axis, other.fraction, fraction)
+        chosen = jax.tree.map(lambda new, old, axis=axis: jnp.where(table.axis == axis, new, old), other, chosen)
+    if rotation.tables == 2:
+        cos, sin = ([side.astype(working) for side in sides] for sides in chosen)
+    else:
+        if rotation.tables:
+            (high,), (low,) = _parts([turns(1.0)], working)
+            table = Frequencies(high, low, working(1), None)
+        angles = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
+        angles = [_angle(angle, table) for angle in angles]
+        cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
+    sin = sin[::-1] if rotation.adjoint else sin
+    return [side * working(rotation.amplitude) for side in cos], [side * working(rotation.sin_scale) for side in sin]
 
+
+def _angle(positions: Positions, table: Frequencies) -> Any:
+    """Within a turn of zero, and NaN where a position is out of range."""
+    whole, fraction = positions
     dtype = table.low.dtype
     carry = whole.astype(dtype) * table.low
     whole_carry = carry.astype(jnp.int32)
@@ -82,14 +79,13 @@ def cos_sin(by_axis: list[Positions], table: Frequencies, rotation: Rotation) ->
     angle = phase * dtype.type(math.tau / 2**32)
     if fraction is not None:
         angle += fraction.astype(dtype) * table.radians
-    angle = jnp.where(whole == np.int32(INVALID_POSITION), dtype.type(np.nan), angle)
-    return jnp.cos(angle) * dtype.type(rotation.amplitude), jnp.sin(angle) * dtype.type(rotation.sin_scale)
+    return jnp.where(whole == np.int32(INVALID_POSITION), dtype.type(np.nan), angle)
 
 
-def rotate_pairs(u: jax.Array, v: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+def rotate_pairs(u: jax.Array, v: jax.Array, cos: Sides, sin: Sides) -> tuple[jax.Array, jax.Array]:
     dtype = u.dtype
-    u, v = u.astype(cos.dtype), v.astype(cos.dtype)
-    return (u * cos - v * sin).astype(dtype), (v * cos + u * sin).astype(dtype)
+    u, v = u.astype(cos[0].dtype), v.astype(cos[0].dtype)
+    return (u * cos[0] - v * sin[0]).astype(dtype), (v * cos[-1] + u * sin[-1]).astype(dtype)
 
 
 def deinterleave(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope import _maths
+from jax_rope._sources import split_positions
 from shared_specs import _checks, _packing, _packing_checks
 from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
@@ -85,7 +85,7 @@ def _together(rank: Any, cp: ContextParallel) -> ContextParallel:
 
 
 def _int32(array: Any) -> Any:
-    return None if array is None else _maths.split_positions(jnp.asarray(array), jnp).whole
+    return None if array is None else split_positions(jnp.asarray(array), jnp).whole
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -8,15 +8,16 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_rope import _compat
-from jax_rope._maths import Frequencies, Positions
+from jax_rope._maths import Frequencies
+from jax_rope._sources import Sources
 
-Local = Callable[[jax.Array, Positions, Frequencies], jax.Array]
+Local = Callable[[jax.Array, Sources, Frequencies], jax.Array]
 
 
-def _specs(spec: Any, x: Any, whole: Any) -> tuple[PartitionSpec, PartitionSpec]:
+def _specs(spec: Any, x: Any, sources: Sources) -> tuple[PartitionSpec, PartitionSpec]:
     """How x and the positions must be sharded, given that x arrives as `spec`: a head stays on one device."""
     tokens = [*spec, *[None] * x.ndim][: x.ndim - 1]
-    shared = [None if size == 1 else axes for axes, size in zip(tokens, whole.shape[1:], strict=True)]
+    shared = [None if size == 1 else axes for axes, size in zip(tokens, sources.token_shape, strict=True)]
     return PartitionSpec(*tokens, None), PartitionSpec(None, *shared)
 
 
@@ -24,67 +25,66 @@ def _like(x: jax.Array, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(jax.typeof(x).sharding.mesh, spec)
 
 
-def with_matching_types(
-    rotate: Callable[[jax.Array, Positions], jax.Array], x: jax.Array, positions: Positions
-) -> jax.Array:
+def with_matching_types(rotate: Callable[[jax.Array, Sources], jax.Array], x: jax.Array, sources: Sources) -> jax.Array:
     """Calls `rotate` with operands whose types agree on Manual and Explicit mesh axes."""
-    varying = frozenset().union(*(jax.typeof(part).manual_axis_type.varying for part in (x, *positions.parts)))
+    varying = frozenset().union(*(jax.typeof(part).manual_axis_type.varying for part in (x, *sources.leaves)))
 
     def vary(part: jax.Array) -> jax.Array:
         missing = tuple(varying - jax.typeof(part).manual_axis_type.varying)
         return jax.lax.pcast(part, missing, to="varying") if missing else part
 
-    x, positions = vary(x), positions.map(vary)
-    if not any(any(jax.typeof(part).sharding.spec) for part in (x, *positions.parts)):
-        return rotate(x, positions)
+    x, sources = vary(x), sources.map(vary, vary)
+    if not any(any(jax.typeof(part).sharding.spec) for part in (x, *sources.leaves)):
+        return rotate(x, sources)
     arrives = jax.typeof(x).sharding.spec
-    on_mesh = positions.whole if jax.typeof(x).sharding.mesh.empty else x
-    x_spec, position_spec = _specs(arrives, x, positions.whole)
-    positions = positions.map(lambda part: jax.sharding.reshard(part, _like(on_mesh, position_spec)))
-    out = rotate(jax.sharding.reshard(x, _like(on_mesh, x_spec)), positions)
+    on_mesh = next(part for part in (x, *sources.leaves) if not jax.typeof(part).sharding.mesh.empty)
+    x_spec, position_spec = _specs(arrives, x, sources)
+    sources = sources.map(
+        lambda part: jax.sharding.reshard(part, _like(on_mesh, position_spec)),
+        lambda table: jax.sharding.reshard(table, _like(on_mesh, PartitionSpec())),
+    )
+    out = rotate(jax.sharding.reshard(x, _like(on_mesh, x_spec)), sources)
     return jax.sharding.reshard(out, _like(on_mesh, arrives))
 
 
-def on_each_shard(local: Local, x: jax.Array, positions: Positions, table: Frequencies) -> jax.Array:
+def on_each_shard(local: Local, x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
     sharding = jax.typeof(x).sharding
     if AxisType.Explicit not in sharding.mesh.axis_types:
-        return _partitioned_by_compiler(local, x, positions, table)
-    x_spec, position_spec = _specs(sharding.spec, x, positions.whole)
-    in_specs = (x_spec, position_spec, PartitionSpec())
+        return _partitioned_by_compiler(local, x, sources, table)
+    x_spec, position_spec = _specs(sharding.spec, x, sources)
+    in_specs = (x_spec, sources.map(lambda _: position_spec, lambda _: PartitionSpec()), PartitionSpec())
     per_shard = jax.shard_map(local, mesh=sharding.mesh, in_specs=in_specs, out_specs=x_spec, check_vma=False)
-    return per_shard(x, positions, table)
+    return per_shard(x, sources, table)
 
 
-def _partitioned_by_compiler(local: Local, x: jax.Array, positions: Positions, table: Frequencies) -> jax.Array:
-    operands, structure = jax.tree.flatten((x, positions, table))
-    position_count, row_count = len(positions.parts), len(jax.tree.leaves(table))
+def _partitioned_by_compiler(local: Local, x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
+    operands, structure = jax.tree.flatten((x, sources, table))
 
     def flat(*leaves: jax.Array) -> jax.Array:
         return local(*jax.tree.unflatten(structure, leaves))
 
+    # Each dimension of each operand: the number of the dimension of x that it follows, or else a name.
+    tokens = [f"one{dim}" if size == 1 else dim for dim, size in enumerate(sources.token_shape)]
+    labels = sources.map(lambda part: ["axis", *tokens, "entry"][: part.ndim], lambda _: ["plane", "row", "entry"])
+    dims = [[*range(x.ndim - 1), "channel"], *labels.leaves, *[["pair"]] * len(jax.tree.leaves(table))]
+
     def shardings(shapes: Any) -> list[Any]:
-        tokens = range(x.ndim - 1)
-        shared = [None if positions.whole.shape[dim + 1] == 1 else dim for dim in tokens]
-        splits: list[list[int | None]] = [[*tokens, None]]
-        splits += [[None, *shared]] * position_count + [[None]] * row_count
-        return [_compat.split_like(shapes[0].sharding, x.ndim, dims) for dims in splits]
+        splits = [[dim if isinstance(dim, int) else None for dim in operand] for operand in dims]
+        return [_compat.split_like(shapes[0].sharding, x.ndim, split) for split in splits]
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
         chosen = shardings(shapes)
         return mesh, flat, chosen[0], tuple(chosen)
 
-    dims = [f"d{dim}" for dim in range(x.ndim - 1)]
-    position_dims = [
-        f"one_{dim}" if size == 1 else dim for dim, size in zip(dims, positions.whole.shape[1:], strict=True)
-    ]
-    x_rule, position_rule = " ".join([*dims, "channel"]), " ".join(["axis", *position_dims])
+    rules = [" ".join(f"d{dim}" if isinstance(dim, int) else dim for dim in operand) for operand in dims]
+    whole = [dim for operand in dims for dim in operand if isinstance(dim, str) and dim not in tokens]
     partitioned = custom_partitioning(flat)
     partitioned.def_partition(
         partition,
         infer_sharding_from_operands=lambda mesh, shapes, _: shardings(shapes)[0],
         decode_shardings=False,
-        sharding_rule=", ".join([x_rule, *[position_rule] * position_count, *["pair"] * row_count]) + f" -> {x_rule}",
-        need_replication_factors=("channel", "axis", "pair"),
+        sharding_rule=f"{', '.join(rules)} -> {rules[0]}",
+        need_replication_factors=tuple(dict.fromkeys(whole)),
     )
     out: jax.Array = partitioned(*map(jax.numpy.asarray, operands))
     return out

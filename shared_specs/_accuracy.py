@@ -14,11 +14,14 @@ PAIR_TOLERANCE = 2e-6
 _FORMATS = {"float16": (10, -14), "bfloat16": (7, -126), "float32": (23, -126), "float64": (52, -1022)}
 
 
-def share_of_bound(actual: npt.NDArray[Any], exact: npt.NDArray[np.float64], spec: RopeSpec, dtype: str) -> float:
+def share_of_bound(
+    actual: npt.NDArray[Any], exact: npt.NDArray[np.float64], spec: RopeSpec, dtype: str, lengths: Any = None
+) -> float:
     """The worst error over its bound: half an ulp of `dtype` plus 2e-6 of the output pair's length.
 
     The promise holds if this is at most 1. It is infinite if a channel that passes through has changed,
-    or if the two arrays differ in where they are NaN.
+    or if the two arrays differ in where they are NaN. Tables with an entry per channel do not keep a pair's
+    length, so for those pass the `lengths` of the scaled input pairs, as `[..., 1, pairs]`.
     """
     if actual.shape != exact.shape or (np.isnan(actual) != np.isnan(exact)).any():
         return float("inf")
@@ -30,5 +33,6 @@ def share_of_bound(actual: npt.NDArray[Any], exact: npt.NDArray[np.float64], spe
     bits, least_exponent = _FORMATS[dtype]
     exponent = np.frexp(np.maximum(np.abs(exact), 2.0**least_exponent))[1] - 1
     half_ulp = np.maximum(np.ldexp(0.5, exponent - bits), np.finfo(np.float64).tiny)
-    bound = half_ulp + PAIR_TOLERANCE * np.linalg.norm(exact, axis=-2, keepdims=True)
+    lengths = np.linalg.norm(exact, axis=-2, keepdims=True) if lengths is None else lengths
+    bound = half_ulp + PAIR_TOLERANCE * lengths
     return float(np.max(np.abs(actual - exact) / bound, initial=0.0))

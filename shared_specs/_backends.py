@@ -41,14 +41,20 @@ _warned: set[str] = set()
 _warned_lock = threading.Lock()
 
 
+def warn_once(message: str) -> None:
+    """Messages hold no sizes, so there are only a few to remember."""
+    with _warned_lock:
+        first = message not in _warned
+        _warned.add(message)
+    if first:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
 def choose_and_warn(backend: str, kernel: str, portable: str, obstacle: Obstacle | None) -> str:
-    """The backend's name. Reasons hold no sizes, so there are only a few to remember."""
     chosen = choose(backend, kernel, portable, obstacle).backend
     if backend == "auto" and obstacle is not None and not obstacle.expected:
-        message = f"rope-kernels is using its slower {portable!r} backend: {obstacle.reason}"
-        with _warned_lock:
-            first = message not in _warned
-            _warned.add(message)
-        if first:
-            warnings.warn(f"{message}. Pass backend={portable!r} to silence this.", RuntimeWarning, stacklevel=2)
+        warn_once(
+            f"rope-kernels is using its slower {portable!r} backend: {obstacle.reason}. "
+            f"Pass backend={portable!r} to silence this."
+        )
     return chosen

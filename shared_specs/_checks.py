@@ -17,6 +17,8 @@ LAYOUTS = ("bshd", "sbhd", "bhsd", "thd")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
+_Shape = tuple[int, ...]
+
 
 def dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
@@ -54,6 +56,12 @@ def batch_and_length(shape: Sequence[int], layout: str) -> tuple[int, int]:
 
 
 def check_call(members: Sequence[Any], spec: RopeSpec, positions: Any, layout: str) -> None:
+    check_members(members, spec.rotary_dim, layout)
+    _check_position_dtype(positions)
+    check_position_shape("positions", tuple(positions.shape), tuple(members[0].shape), layout, spec._axis_count)
+
+
+def check_members(members: Sequence[Any], rotary_dim: int, layout: str) -> None:
     choice("layout", layout, LAYOUTS)
     for index, member in enumerate(members):
         name, shape = "x" if len(members) == 1 else f"x[{index}]", tuple(member.shape)
@@ -64,18 +72,16 @@ def check_call(members: Sequence[Any], spec: RopeSpec, positions: Any, layout: s
                 f"{name} has shape {shape}, but layout={layout!r} needs {len(layout)} dimensions; "
                 f"reshape it, or name its layout from {LAYOUTS}"
             )
-        if shape[-1] < spec.rotary_dim:
+        if shape[-1] < rotary_dim:
             raise ValueError(
-                f"{name} has shape {shape}, so its heads are narrower than rotary_dim={spec.rotary_dim}; "
-                f"use a spec with rotary_dim at most {shape[-1]}"
+                f"{name} has shape {shape}, so its heads are narrower than rotary_dim={rotary_dim}; "
+                f"use a rotary_dim of at most {shape[-1]}"
             )
         if batch_and_length(shape, layout) != batch_and_length(members[0].shape, layout):
             raise ValueError(
                 f"{name} has shape {shape} and x[0] has {tuple(members[0].shape)}, which are different tokens in "
                 f"layout={layout!r}; check the layout, or rotate them in separate calls"
             )
-    _check_position_dtype(positions)
-    _check_position_shape(tuple(positions.shape), tuple(members[0].shape), layout, spec._axis_count)
 
 
 def _check_position_dtype(positions: Any) -> None:
@@ -86,20 +92,24 @@ def _check_position_dtype(positions: Any) -> None:
         )
 
 
-def _check_position_shape(shape: tuple[int, ...], x_shape: tuple[int, ...], layout: str, axis_count: int) -> None:
+def check_position_shape(name: str, shape: _Shape, x_shape: _Shape, layout: str, axis_count: int) -> None:
     batch, length = batch_and_length(x_shape, layout)
     lead = (axis_count,) if axis_count else ()
-    allowed: list[tuple[int, ...]] = [(length,)]
+    allowed: list[_Shape] = [(length,)]
     if layout != "thd":
         allowed += [(*lead, 1, length), (*lead, batch, length)]
     elif axis_count:
         allowed += [(axis_count, length)]
+    hint = f"; a spec with axes takes its {axis_count} axes first, or rank 1 for text only" if axis_count else ""
+    check_shape(name, shape, allowed, x_shape, layout, hint)
+
+
+def check_shape(name: str, shape: _Shape, allowed: Sequence[_Shape], x_shape: _Shape, layout: str, hint: str) -> None:
     for option in allowed:
         if len(shape) == len(option) and shape == option:
             return
     options = " or ".join(dict.fromkeys(str(option) for option in allowed))
-    hint = f"; a spec with axes takes its {axis_count} axes first, or rank 1 for text only" if axis_count else ""
-    raise ValueError(f"positions has shape {shape}, but x {x_shape} in layout={layout!r} needs {options}{hint}")
+    raise ValueError(f"{name} has shape {shape}, but x {x_shape} in layout={layout!r} needs {options}{hint}")
 
 
 def host_array(name: str, values: Any) -> npt.NDArray[Any]:
@@ -121,13 +131,16 @@ def host_positions(positions: Any) -> npt.NDArray[Any]:
     return array
 
 
-def align_positions(positions: Any, layout: str, has_axes: bool) -> Any:
-    """A view of checked positions as `[axes or 1, ...]`, where `...` broadcasts against `x.shape[:-1]`."""
-    if positions.ndim == 1 or not has_axes:
+def align_positions(positions: Any, layout: str, has_axes: bool, trailing: int = 0) -> Any:
+    """A view of checked positions as `[axes or 1, ...]`, where `...` broadcasts against `x.shape[:-1]`.
+
+    A table with a row per token aligns in the same way, and keeps its one `trailing` dimension.
+    """
+    if positions.ndim - trailing == 1 or not has_axes:
         positions = positions[None]
     if layout == "thd":
         return positions[:, :, None]
-    if positions.ndim == 2:
+    if positions.ndim - trailing == 2:
         positions = positions[:, None]
     if layout == "sbhd":
         positions = positions.swapaxes(1, 2)

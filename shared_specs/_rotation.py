@@ -31,16 +31,33 @@ def encode(
     return f"{direction};{pairing};{placement};{amplitude!r};{axes_text};{frequencies_text}"
 
 
+def encode_tables(
+    inverse: bool,
+    pairing: str,
+    placement: str,
+    amplitude: float,
+    axes: tuple[int, ...],
+    pairs: int,
+    tables: int,
+    adjoint: bool = False,
+) -> str:
+    """The text form of a `Rotation` by the caller's tables, where counts stand in for the frequencies."""
+    return encode(inverse, pairing, placement, amplitude, axes, ()) + f";{pairs};{tables};{int(adjoint)}"
+
+
 @functools.lru_cache(maxsize=1024)
 def decode(key: str) -> "Rotation":
-    direction, pairing, placement, amplitude, axes, frequencies = key.split(";")
+    direction, pairing, placement, amplitude, axes, frequencies, *counts = key.split(";")
+    pairs, tables, adjoint = map(int, counts or (0, 0, 0))
     return Rotation(
         direction == "inverse",
         pairing,
         placement,
         float(amplitude),
         tuple(int(axis) for axis in axes.split(",") if axis),
-        tuple(float(frequency) for frequency in frequencies.split(",")),
+        (1.0,) * pairs if tables else tuple(float(frequency) for frequency in frequencies.split(",")),
+        tables,
+        bool(adjoint),
     )
 
 
@@ -51,20 +68,26 @@ class Rotation:
     placement: str
     amplitude: float
     axes: tuple[int, ...]  # Empty unless positions have a leading axis dimension.
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...]  # With tables these are 1: an angle is a position that turns one radian.
+    tables: int = 0  # How many the caller brings: none, the angles, or cos and sin.
+    adjoint: bool = False  # Whether a table's entries belong to the input's channels, as in the backward pass.
 
     def __repr__(self) -> str:
         return f"Rotation({2 * self.pairs} {self.placement}, {self.pairing}, inverse={self.inverse})"
 
     @functools.cached_property
     def key(self) -> str:
-        return encode(self.inverse, self.pairing, self.placement, self.amplitude, self.axes, self.frequencies)
+        common = (self.inverse, self.pairing, self.placement, self.amplitude, self.axes)
+        if self.tables:
+            return encode_tables(*common, self.pairs, self.tables, self.adjoint)
+        return encode(*common, self.frequencies)
 
     @functools.cached_property
     def transposed(self) -> "Rotation":
         """The backward pass: the sine negated, and the input and output pairings swapped."""
         pairing = "_to_".join(reversed(self.pairing.split("_to_")))
-        return dataclasses.replace(self, inverse=not self.inverse, pairing=pairing)
+        adjoint = self.tables > 0 and not self.adjoint
+        return dataclasses.replace(self, inverse=not self.inverse, pairing=pairing, adjoint=adjoint)
 
     @property
     def pairs(self) -> int:
@@ -77,6 +100,11 @@ class Rotation:
     @property
     def writes_adjacent(self) -> bool:
         return self.pairing.endswith("adjacent")
+
+    @property
+    def table_adjacent(self) -> bool:
+        """How a table with one entry per channel pairs them."""
+        return self.reads_adjacent if self.adjoint else self.writes_adjacent
 
     @property
     def sin_scale(self) -> float:
@@ -96,8 +124,11 @@ class Rotation:
 
         The product with an integer position overflows by whole turns only, so wrapping is the range reduction.
         """
-        words = (round(Fraction(frequency) / _TAU * 2**64) for frequency in self.frequencies)
-        return tuple(wrap(word, 64) for word in words)
+        return tuple(turns(frequency) for frequency in self.frequencies)
+
+
+def turns(radians: float) -> int:
+    return wrap(round(Fraction(radians) / _TAU * 2**64), 64)
 
 
 def wrap(value: int, bits: int) -> int:

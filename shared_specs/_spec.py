@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from shared_specs import _values
 from shared_specs._rotation import FREQUENCY_LIMIT, PAIRINGS, PLACEMENTS, encode
 from shared_specs._scaling import Scaling, geometric
 from shared_specs._values import choice, entries, finite, integer, positive, store
@@ -46,22 +47,21 @@ class RopeSpec:
     def __post_init__(self) -> None:
         store(
             self,
-            rotary_dim=integer("rotary_dim", self.rotary_dim, least=2),
+            rotary_dim=_values.rotary_dim(self.rotary_dim),
             theta=positive("theta", self.theta),
             pairing=choice("pairing", self.pairing, PAIRINGS),
             placement=choice("placement", self.placement, PLACEMENTS),
             amplitude=finite("amplitude", self.amplitude),
         )
-        if self.rotary_dim % 2:
-            raise ValueError(f"rotary_dim must be even, because channels rotate in pairs; got {self.rotary_dim}")
         if self.scaling is not None and not isinstance(self.scaling, Scaling):
             raise TypeError(f"scaling must be None or a rule such as Linear(...) or Yarn(...), got {self.scaling!r}")
         if self.axes is not None:
-            store(self, axes=tuple(integer("axes", axis, least=0) for axis in self._per_pair("axes")))
+            store(self, axes=_values.axes(self.axes, self.rotary_dim))
         if self.frequencies is not None:
             if self.scaling is not None:
                 raise ValueError(f"frequencies are final, so scaling={self.scaling!r} cannot apply; pass only one")
-            store(self, frequencies=tuple(finite("frequencies", value) for value in self._per_pair("frequencies")))
+            given = _values.per_pair("frequencies", self.frequencies, self.rotary_dim)
+            store(self, frequencies=tuple(finite("frequencies", value) for value in given))
 
         frequencies = self._frequencies(length=1)
         if (fastest := max([abs(value) for value in frequencies])) > FREQUENCY_LIMIT:
@@ -120,12 +120,6 @@ class RopeSpec:
         if self.scaling is not None:
             return tuple(self.scaling._frequencies(self.rotary_dim, self.theta, length))
         return tuple(geometric(self.rotary_dim, self.theta))
-
-    def _per_pair(self, name: str) -> tuple[Any, ...]:
-        values = entries(name, getattr(self, name))
-        if len(values) != self.rotary_dim // 2:
-            raise ValueError(f"{name} needs one entry per pair ({self.rotary_dim // 2}), got {len(values)}")
-        return values
 
     # A pickle holds the arguments alone, so what is derived from them is free to change.
     def __getstate__(self) -> dict[str, Any]:

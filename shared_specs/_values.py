@@ -7,7 +7,7 @@ from typing import Any
 
 
 def integer(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
@@ -15,7 +15,7 @@ def integer(name: str, value: Any, *, least: int) -> int:
 
 
 def finite(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -47,6 +47,23 @@ def entries(name: str, values: Any) -> tuple[Any, ...]:
     if isinstance(values, (str, bytes, dict, set, frozenset)) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a sequence of numbers, got {values!r}")
     return tuple(values)
+
+
+def rotary_dim(value: Any) -> int:
+    if integer("rotary_dim", value, least=2) % 2:
+        raise ValueError(f"rotary_dim must be even, because channels rotate in pairs; got {value}")
+    return int(value)
+
+
+def per_pair(name: str, values: Any, rotary_dim: int) -> tuple[Any, ...]:
+    values = entries(name, values)
+    if len(values) != rotary_dim // 2:
+        raise ValueError(f"{name} needs one entry per pair ({rotary_dim // 2}), got {len(values)}")
+    return values
+
+
+def axes(values: Any, rotary_dim: int) -> tuple[int, ...]:
+    return tuple([integer("axes", axis, least=0) for axis in per_pair("axes", values, rotary_dim)])
 
 
 def store(frozen: object, **fields: Any) -> None:

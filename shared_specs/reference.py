@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _packing, _packing_checks
+from shared_specs import _checks, _packing, _packing_checks, _table_checks
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._spec import RopeSpec
 from shared_specs._values import integer
 
-__all__ = ["apply", "make_positions", "shard", "unshard"]
+__all__ = ["apply", "apply_angles", "apply_cos_sin", "make_positions", "shard", "unshard"]
 
 _Floats = npt.NDArray[np.float64]
+_Complexes = npt.NDArray[np.complex128]
 
 
 def apply(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", inverse: bool = False) -> Any:
@@ -33,7 +34,46 @@ def apply(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", inver
     by_pair = np.where(np.abs(by_pair) < POSITION_LIMIT, by_pair, np.nan)
     with np.errstate(invalid="ignore"):
         turn = spec.attention_factor * _exp_i(-by_pair if inverse else by_pair, spec.inv_freq)
-        return _checks.repack(x, [_rotate(member.astype(np.float64), turn, spec) for member in members])
+        return _checks.repack(x, [_rotate(member.astype(np.float64), turn, turn, spec) for member in members])
+
+
+def apply_cos_sin(
+    x: Any,
+    cos: Any,
+    sin: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    layout: str = "bshd",
+    inverse: bool = False,
+) -> Any:
+    """Rotates `x` by the caller's tables, which have one entry per pair or one per output channel.
+
+    A pair's first output is the real part of `(u + iv) * (cos + i sin)` and its second the imaginary part,
+    each with its own channel's entries. As on a device, a row outside the table gives NaN.
+    """
+    spec = RopeSpec(rotary_dim, pairing=pairing, placement=placement)
+    return _by_tables(x, [cos, sin], rows, spec, layout, inverse)
+
+
+def apply_angles(
+    x: Any,
+    angles: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    amplitude: float = 1.0,
+    axes: Any = None,
+    layout: str = "bshd",
+    inverse: bool = False,
+) -> Any:
+    """`apply_cos_sin` with `amplitude` times the cos and sin of `angles`, which have the range of positions."""
+    spec = RopeSpec(rotary_dim, pairing=pairing, placement=placement, amplitude=amplitude, axes=axes)
+    return _by_tables(x, [angles], rows, spec, layout, inverse)
 
 
 def make_positions(
@@ -63,13 +103,48 @@ def _integers(values: Any) -> npt.NDArray[np.int64] | None:
     return None if values is None else np.array(values, np.int64)
 
 
-def _rotate(x: _Floats, turn: npt.NDArray[np.complex128], spec: RopeSpec) -> _Floats:
+def _by_tables(x: Any, tables: list[Any], rows: Any, spec: RopeSpec, layout: str, inverse: bool) -> Any:
+    members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
+    _checks.rotation_key(spec, inverse)
+    tables = [_checks.host_array(*named) for named in zip(_table_checks.NAMES[len(tables)], tables, strict=False)]
+    rows = None if rows is None else _table_checks.integer_rows(rows)
+    _table_checks.check_call(members, tables, rows, spec.rotary_dim, spec._axis_count, layout)
+
+    entries = [_entries(table.astype(np.float64), rows, spec, layout) for table in tables]
+    with np.errstate(invalid="ignore"):
+        if len(entries) == 1:
+            turns = spec.amplitude * np.exp(1j * np.where(np.abs(entries[0]) < POSITION_LIMIT, entries[0], np.nan))
+        else:
+            turns = entries[0] + 1j * entries[1]
+        first, second = turns.conj() if inverse else turns
+        return _checks.repack(x, [_rotate(member.astype(np.float64), first, second, spec) for member in members])
+
+
+def _entries(table: _Floats, rows: Any, spec: RopeSpec, layout: str) -> _Floats:
+    """A table's values for the first and second channel of each pair, as `[2, ..., pairs]`."""
+    pairs = spec.rotary_dim // 2
+    if rows is None:
+        by_axis = _checks.align_positions(table, layout, spec.axes is not None, trailing=1)
+    else:
+        table = table if spec.axes else table[None]
+        rows = _checks.align_positions(rows, layout, spec.axes is not None)
+        rows = np.where((rows >= 0) & (rows < table.shape[1]), rows.astype(np.int64), table.shape[1])
+        padded = np.pad(table, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
+        by_axis = np.stack([plane[rows[axis % len(rows)]] for axis, plane in enumerate(padded)])
+    if table.shape[-1] == pairs:
+        columns = np.tile(np.arange(pairs), (2, 1))
+    else:
+        columns = _partners(spec, spec.pairing.split("_to_")[-1], spec.rotary_dim)
+    return np.moveaxis(by_axis[np.array(spec.axes or [0] * pairs), ..., columns], 1, -1)
+
+
+def _rotate(x: _Floats, first_turn: _Complexes, second_turn: _Complexes, spec: RopeSpec) -> _Floats:
     styles = spec.pairing.split("_to_")
     u_in, v_in = _partners(spec, styles[0], x.shape[-1])
     u_out, v_out = _partners(spec, styles[-1], x.shape[-1])
-    rotated = (x[..., u_in] + 1j * x[..., v_in]) * turn
+    pairs = x[..., u_in] + 1j * x[..., v_in]
     out = x.copy()
-    out[..., u_out], out[..., v_out] = rotated.real, rotated.imag
+    out[..., u_out], out[..., v_out] = (pairs * first_turn).real, (pairs * second_turn).imag
     return out
 
 
@@ -80,7 +155,7 @@ def _partners(spec: RopeSpec, style: str, width: int) -> npt.NDArray[np.intp]:
     return channels.reshape(2, -1) if style == "half" else channels.reshape(-1, 2).T
 
 
-def _exp_i(position: _Floats, frequency: _Floats) -> npt.NDArray[np.complex128]:
+def _exp_i(position: _Floats, frequency: _Floats) -> _Complexes:
     """exp(i * position * frequency).
 
     Even float64 rounds that product by 1e-7 near position 2**31. A 31-bit integer times the frequency's leading

@@ -28,7 +28,7 @@ class _Backend:
             return self.package.apply(members, spec, self.positions(positions), backend=self.name, **options)
 
         members, grads = ([self.array(x, dtype) for x in arrays] for arrays in (xs, grads))
-        return [self.numpy(grad) for grad in self._vjp(forward, members, grads)]
+        return [self.numpy(grad) for grad in self.outputs_and_gradients(forward, members, grads)[1]]
 
 
 class Torch(_Backend):
@@ -45,10 +45,11 @@ class Torch(_Backend):
     def numpy(self, tensor):
         return tensor.detach().cpu().double().numpy()
 
-    def _vjp(self, forward, members, grads):
+    def outputs_and_gradients(self, forward, members, grads):
         import torch
 
-        return torch.autograd.grad(forward([member.requires_grad_() for member in members]), members, grads)
+        outs = forward([member.requires_grad_() for member in members])
+        return outs, torch.autograd.grad(outs, members, grads)
 
 
 class Jax(_Backend):
@@ -66,10 +67,11 @@ class Jax(_Backend):
     def numpy(self, array):
         return np.asarray(array).astype(np.float64)
 
-    def _vjp(self, forward, members, grads):
+    def outputs_and_gradients(self, forward, members, grads):
         import jax
 
-        return jax.vjp(forward, members)[1](grads)[0]
+        outs, back = jax.vjp(forward, members)
+        return outs, back(grads)[0]
 
 
 def _param(backend):

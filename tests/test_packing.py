@@ -211,5 +211,7 @@ def test_the_gradient_of_shard_returns_each_token_to_its_row(device_side):
     def shard(xs):
         return [side.package.shard(xs[0], cp, axis=0, cu_seqlens=side.array([0, 4, 8]))]
 
-    (grad,) = side._vjp(shard, [side.array(noise(8))], [side.array([1.0, 2.0, 3.0, 4.0], "float32")])
+    _, (grad,) = side.outputs_and_gradients(
+        shard, [side.array(noise(8))], [side.array([1.0, 2.0, 3.0, 4.0], "float32")]
+    )
     assert side.numpy(grad).tolist() == [0, 1, 2, 0, 0, 3, 4, 0]

@@ -36,4 +36,7 @@ def test_more_than_2_to_the_31_elements(backend, layout):
             assert_promise([got], [want], spec, "bfloat16")
 
     check(backend.package.apply(x, spec, positions, **options), inverse=False)
-    check(backend._vjp(lambda xs: backend.package.apply(xs, spec, positions, **options), [x], [x])[0], inverse=True)
+    _, (gradient,) = backend.outputs_and_gradients(
+        lambda xs: backend.package.apply(xs, spec, positions, **options), [x], [x]
+    )
+    check(gradient, inverse=True)

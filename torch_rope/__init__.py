@@ -17,7 +17,7 @@ from shared_specs import (
     mrope_axes,
 )
 from torch_rope import nn
-from torch_rope._api import apply, explain
+from torch_rope._api import apply, apply_angles, apply_cos_sin, explain
 from torch_rope._packing import make_positions, shard, unshard
 
 __all__ = [
@@ -32,6 +32,8 @@ __all__ = [
     "UnsupportedError",
     "Yarn",
     "apply",
+    "apply_angles",
+    "apply_cos_sin",
     "explain",
     "make_positions",
     "mrope_axes",

@@ -1,15 +1,15 @@
-"""`apply` and `explain`."""
+"""The rotations, and `explain`."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
-from torch_rope import _dispatch, _dtensor, _entry, _host, _ops, _repeats
+from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _host, _ops, _repeats
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
@@ -41,45 +41,121 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
-    signature = None
-    if inplace is False and not torch.compiler.is_compiling():
-        signature = _repeats.signature(x, spec, positions, layout, inverse, backend)
-        if (repeated := _repeats.run(signature, x, positions)) is not None:
-            return cast(_Tensors, _checks.repack(x, repeated))
-    xs, key, positions = checked(x, spec, positions, layout, inverse, backend)
-    flag("inplace", inplace)
-    if not isinstance(positions, torch.Tensor):
-        positions = _host.to_device(positions, xs[0].device)
-    if any(hasattr(tensor, "device_mesh") for tensor in (*xs, positions)):
-        outs = _dtensor.rotate(xs, positions, key, layout, backend, inplace, spec.axes is not None)
-    else:
-        outs = _entry.rotate(xs, positions, key, layout, backend, inplace)
-    if signature is not None and _ops.uses_kernel(xs, key, backend):
-        _repeats.remember(signature, _ops.launch().prepared(xs, outs, positions, key, layout))
-    return x if inplace else cast(_Tensors, _checks.repack(x, outs))
+    key = _checks.rotation_key(spec, inverse)
+    if (repeated := _repeat(x, (positions,), key, layout, backend, inplace)) is not None:
+        return repeated
+    xs, sources = _arguments.with_positions(x, spec, positions, layout)
+    return _rotate(x, xs, sources, 0, spec.axes is not None, key, layout, backend, inplace)
+
+
+def apply_cos_sin(
+    x: _Tensors,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+    inplace: bool = False,
+) -> _Tensors:
+    """`apply` with the caller's own cos and sin. `pairing` and `placement` are as in `RopeSpec`.
+
+    Args:
+        cos, sin: One row per token, as `[S, W]`, `[B or 1, S, W]` or `[T, W]`; or `[N, W]` with `rows`.
+            `W` is `rotary_dim // 2`, one entry per pair, or `rotary_dim`, one per output channel.
+        rows: Integers shaped like `apply`'s positions, which pick each token's row. One outside the table
+            raises in a list or NumPy array, and gives NaN in a tensor.
+    """
+    form = (pairing, placement, 1.0, None, inverse)
+    return _by_tables(x, (cos, sin), rows, rotary_dim, form, layout, backend, inplace)
+
+
+def apply_angles(
+    x: _Tensors,
+    angles: torch.Tensor,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    amplitude: float = 1.0,
+    axes: Sequence[int] | None = None,
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+    inplace: bool = False,
+) -> _Tensors:
+    """`apply_cos_sin` with `amplitude` times the cos and sin of `angles`.
+
+    Args:
+        angles: float32 or float64 radians. One that is not finite or not below 2**31 in size gives NaN.
+        axes: The axis that each pair follows. `angles` then has one table per axis, along its first dimension.
+    """
+    form = (pairing, placement, _compat.constant(amplitude), axes, inverse)
+    return _by_tables(x, (angles,), rows, rotary_dim, form, layout, backend, inplace)
 
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
-    xs, key, _ = checked(x, spec, positions, layout, False, backend)
-    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, key, backend))
-
-
-def checked(
-    x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
-) -> tuple[tuple[torch.Tensor, ...], str, Any]:
-    xs = _checks.unpack(x, (torch.Tensor,), "a torch.Tensor")
-    key = _checks.rotation_key(spec, inverse)
+    key = _checks.rotation_key(spec, False)
+    xs, _ = _arguments.with_positions(x, spec, positions, layout)
     choice("backend", backend, _dispatch.BACKENDS)
-    on_device = isinstance(positions, torch.Tensor)
-    device = xs[0].device
-    for index, tensor in enumerate((*xs, positions) if on_device else xs):
-        if tensor.device != device or tensor.layout != torch.strided or tensor.is_nested:
-            name = f"x[{index}]" if index < len(xs) else "positions"
-            if tensor.device != device:
-                raise ValueError(f"{name} is on {tensor.device} and x on {device}; move them to one device")
-            raise TypeError(f"{name} is sparse or nested; pass a dense tensor, in layout='thd' if it is packed")
-    if not on_device:
-        positions = _host.positions(positions, device)
-    _checks.check_call(xs, spec, positions, layout)
-    return xs, key, positions
+    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, (), key, backend))
+
+
+def _by_tables(
+    x: _Tensors,
+    tables: tuple[torch.Tensor, ...],
+    rows: Any,
+    rotary_dim: int,
+    form: tuple[str, str, float, Any, bool],
+    layout: str,
+    backend: str,
+    inplace: bool,
+) -> _Tensors:
+    rotary_dim = _compat.constant(rotary_dim)
+    key, axis_count = _table_checks.rotation_key(len(tables), rotary_dim, *form)
+    if (repeated := _repeat(x, tables if rows is None else (*tables, rows), key, layout, backend, inplace)) is not None:
+        return repeated
+    xs, sources = _arguments.with_tables(x, tables, rows, rotary_dim, axis_count, layout)
+    return _rotate(x, xs, sources, len(tables), axis_count > 0, key, layout, backend, inplace)
+
+
+def _repeat(
+    x: _Tensors, sources: tuple[Any, ...], key: str, layout: str, backend: str, inplace: bool
+) -> _Tensors | None:
+    if inplace is not False or torch.compiler.is_compiling():
+        return None
+    outs = _repeats.run(_repeats.signature(x, sources, key, layout, backend), x, sources)
+    return None if outs is None else cast(_Tensors, _checks.repack(x, outs))
+
+
+def _rotate(
+    x: _Tensors,
+    xs: tuple[torch.Tensor, ...],
+    sources: tuple[Any, ...],
+    tables: int,
+    has_axes: bool,
+    key: str,
+    layout: str,
+    backend: str,
+    inplace: bool,
+) -> _Tensors:
+    choice("backend", backend, _dispatch.BACKENDS)
+    flag("inplace", inplace)
+    sources = _host.all_to_device(sources, xs[0].device)
+    if any(hasattr(tensor, "device_mesh") for tensor in (*xs, *sources)):
+        outs = _dtensor.rotate(xs, sources, tables, has_axes, key, layout, backend, inplace)
+    else:
+        outs = _entry.rotate(xs, sources, key, layout, backend, inplace)
+    if inplace:
+        return x
+    if not torch.compiler.is_compiling():
+        signature = _repeats.signature(xs, sources, key, layout, backend)
+        if signature is not None and _ops.uses_kernel(xs, sources, key, backend):
+            _repeats.remember(signature, _ops.launch().prepared(xs, outs, sources, key, layout))
+    return cast(_Tensors, _checks.repack(x, outs))

@@ -82,3 +82,14 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
 def examples(sizes: Iterable[Any]) -> tuple[int, ...]:
     """The values that symbolic sizes have in the call being traced, without fixing them to those values."""
     return tuple(int(getattr(getattr(size, "node", None), "hint", None) or size) for size in sizes)
+
+
+def constant(number: Any) -> Any:
+    """A number that may be symbolic, fixed to its value in the call being traced."""
+    if isinstance(number, (torch.SymInt, torch.SymFloat)) or (
+        torch.compiler.is_dynamo_compiling() and isinstance(number, (int, float))
+    ):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(number)
+    return number

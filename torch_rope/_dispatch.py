@@ -8,6 +8,7 @@ import torch
 
 from shared_specs._backends import Obstacle
 from shared_specs._rotation import decode
+from torch_rope import _compat
 from torch_rope._kernels.tiling import MAX_ROTARY_DIM
 
 KERNEL, PORTABLE = "triton", "torch"
@@ -38,11 +39,21 @@ def device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
     return None
 
 
-def obstacle(xs: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
+def tables_need_gradients(sources: Sequence[torch.Tensor], key: str) -> bool:
+    """Under a transform there is no telling, since a tangent can hide inside any wrapper."""
+    tables = sources[: decode(key).tables]
+    if tables and _compat.transforms_active() and not _compat.only_functionalizing():
+        return True
+    return torch.is_grad_enabled() and any(table.requires_grad for table in tables)
+
+
+def obstacle(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
     if found := device_obstacle(xs[0].device, backend == KERNEL):
         return found
     if torch.float64 in [x.dtype for x in xs]:
         return Obstacle("the kernel does not compute in float64")
     if 2 * decode(key).pairs > MAX_ROTARY_DIM:
         return Obstacle(f"the kernel takes a rotary_dim of at most {MAX_ROTARY_DIM}")
+    if tables_need_gradients(sources, key):
+        return Obstacle("the kernel cannot differentiate a table, which requires grad or is under a transform")
     return None

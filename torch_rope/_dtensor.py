@@ -4,21 +4,32 @@ from typing import Any
 
 import torch
 
+from shared_specs._table_checks import NAMES
 from torch_rope import _entry
 from torch_rope._ops import Tensors
 
 
 def rotate(
-    xs: tuple[Any, ...], positions: Any, key: str, layout: str, backend: str, inplace: bool, has_axes: bool
+    xs: tuple[Any, ...],
+    sources: tuple[Any, ...],
+    tables: int,
+    has_axes: bool,
+    key: str,
+    layout: str,
+    backend: str,
+    inplace: bool,
 ) -> Tensors:
-    """`positions` are global: a DTensor, or a plain tensor that is the same on every rank."""
+    """`sources` are global: DTensors, or plain tensors that are the same on every rank."""
     from torch.distributed.tensor import DTensor
 
     if not all(isinstance(x, DTensor) and x.device_mesh == xs[0].device_mesh for x in xs):
         raise TypeError("x and positions mix DTensors with plain tensors or other meshes; put all of x on one mesh")
     mesh = xs[0].device_mesh
-    if isinstance(positions, DTensor) and positions.device_mesh != mesh:
-        raise ValueError(f"positions is on {positions.device_mesh} and x on {mesh}; put them on one mesh")
+    for name, source in zip(NAMES[tables], sources, strict=False):
+        if isinstance(source, DTensor) and source.device_mesh != mesh:
+            raise ValueError(f"{name} is on {source.device_mesh} and x on {mesh}; put them on one mesh")
+        if tables and source.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires grad, and each rank would get only its share; rotate local tensors")
     splits = [[_token_split(placement, layout) for placement in x.placements] for x in xs]
     if any(split != splits[0] for split in splits):
         raise ValueError(
@@ -28,8 +39,11 @@ def rotate(
     if inplace and torch.is_grad_enabled() and any(x.requires_grad for x in xs):
         raise ValueError("autograd cannot follow inplace=True on a DTensor; use inplace=False")
 
-    local_positions = _local_positions(positions, mesh, splits[0], has_axes)
-    outs = _entry.rotate([x.to_local() for x in xs], local_positions, key, layout, backend, inplace)
+    # With rows, every rank needs all of a table.
+    table_splits = [None] * mesh.ndim if len(sources) > tables else splits[0]
+    local = [_local_tokens(table, 1, mesh, table_splits, has_axes) for table in sources[:tables]]
+    local += [_local_tokens(positions, 0, mesh, splits[0], has_axes) for positions in sources[tables:]]
+    outs = _entry.rotate([x.to_local() for x in xs], local, key, layout, backend, inplace)
     if inplace:
         torch.autograd.graph.increment_version(xs)
         return list(xs)
@@ -56,11 +70,12 @@ def _token_split(placement: Any, layout: str) -> str | None:
     return letter
 
 
-def _local_positions(positions: Any, mesh: Any, splits: list[str | None], has_axes: bool) -> torch.Tensor:
+def _local_tokens(positions: Any, trailing: int, mesh: Any, splits: list[str | None], has_axes: bool) -> torch.Tensor:
+    """This rank's share of positions or rows, or of a table, which has one `trailing` dimension more."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    last = positions.ndim - 1
-    per_batch = positions.ndim == 2 + has_axes and positions.shape[-2] > 1
+    last = positions.ndim - 1 - trailing
+    per_batch = last == 1 + has_axes and positions.shape[last - 1] > 1
     dims = [{"s": last, "t": last, "b": last - 1 if per_batch else None, None: None}[split] for split in splits]
     if isinstance(positions, DTensor):
         if not all(placement.is_replicate() for placement in positions.placements):

@@ -9,7 +9,7 @@ import torch
 from torch_rope import _compat, _inplace, _ops
 from torch_rope._ops import Tensors
 
-_ARGUMENTS = "Tensor positions, str key, str layout, str backend"
+_ARGUMENTS = "Tensor[] sources, str key, str layout, str backend"
 _library = torch.library.Library("rope_kernels", "FRAGMENT")
 _library.define(f"_apply(Tensor[] xs, {_ARGUMENTS}) -> Tensor[]")
 _library.define(f"_apply_(Tensor(a!)[] xs, {_ARGUMENTS}) -> ()")
@@ -17,7 +17,7 @@ _library.impl("_apply", lambda *arguments: list(_ops.rotate(*arguments)), "Compo
 _library.impl("_apply_", _inplace.rotate, "CompositeImplicitAutograd")
 
 
-def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend: str, inplace: bool) -> Tensors:
+def rotate(xs: Tensors, sources: Tensors, key: str, layout: str, backend: str, inplace: bool) -> Tensors:
     functional, overwrite = _ops.rotate, _inplace.rotate
     if torch.compiler.is_dynamo_compiling():
         if torch.compiler.is_exporting() or _compat.func_transforms():
@@ -26,6 +26,6 @@ def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend:
         else:  # Unlike an opaque function, an operator leaves the graph fit for the compiler's disk cache.
             functional, overwrite = torch.ops.rope_kernels._apply, torch.ops.rope_kernels._apply_
     if not inplace:
-        return functional(list(xs), positions, key, layout, backend)
-    overwrite(list(xs), positions, key, layout, backend)
+        return functional(list(xs), list(sources), key, layout, backend)
+    overwrite(list(xs), list(sources), key, layout, backend)
     return xs

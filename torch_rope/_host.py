@@ -1,19 +1,24 @@
 """Values that the caller holds on the host."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from shared_specs import _checks
 
-
-def positions(values: Any, device: torch.device) -> Any:
-    """Checked host positions, as an array."""
+def checked(values: Any, check: Callable[[Any], Any], device: torch.device) -> Any:
+    """Positions or rows as they are if they are a tensor, and otherwise as the array that `check` makes of them."""
+    if isinstance(values, torch.Tensor):
+        return values
     if torch.compiler.is_dynamo_compiling():
         # Dynamo cannot branch on values, so here one out of range gives NaN, as it does in a tensor.
         return torch.from_numpy(np.asarray(values)).to(device)
-    return _checks.host_positions(values)
+    return check(values)
+
+
+def all_to_device(sources: Sequence[Any], device: torch.device) -> tuple[torch.Tensor, ...]:
+    return tuple([source if isinstance(source, torch.Tensor) else to_device(source, device) for source in sources])
 
 
 def to_device(values: Any, device: torch.device) -> torch.Tensor:

@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from shared_specs._rotation import decode
-from torch_rope import _compat, _ops
+from shared_specs._table_checks import NAMES
+from torch_rope import _compat, _dispatch, _ops
 from torch_rope._ops import Tensors
 
 # A tensor's shape, strides and item size.
 _Extent = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
-def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend: str) -> None:
-    use_kernel = _ops.uses_kernel(xs, key, backend)
-    real = _compat.has_addresses((*xs, positions))
-    _refuse_overlap(xs, positions, real)
+def rotate(xs: Tensors, sources: Tensors, key: str, layout: str, backend: str) -> None:
+    rotation = decode(key)
+    use_kernel = _ops.uses_kernel(xs, sources, key, backend)
+    real = _compat.has_addresses((*xs, *sources))
+    _refuse_overlap(xs, dict(zip(NAMES[rotation.tables], sources, strict=False)), real)
     if real and not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs):
         raise ValueError("x was made in inference mode, so inplace=True cannot write to it outside; clone it first")
     # A compiler turns the write into a new value, so nothing that autograd saved can change.
@@ -36,31 +38,32 @@ def rotate(xs: Tensors, positions: torch.Tensor, key: str, layout: str, backend:
             except RuntimeError as error:
                 raise ValueError(f"autograd does not allow inplace=True on x, so use inplace=False: {error}") from error
 
-    direct = _compat.has_memory((*xs, positions)) and not _compat.transforms_active()
+    direct = _compat.has_memory((*xs, *sources)) and not _compat.transforms_active()
     if direct and use_kernel and not any(x.is_neg() for x in xs):
         for x in tracked:
-            _Overwritten.apply(x, positions.detach(), key, layout)
-        _ops.launch().rotate(xs, positions, key, layout, True)
+            _Overwritten.apply(x, [source.detach() for source in sources], key, layout)
+        _ops.launch().rotate(xs, sources, key, layout, True)
         torch.autograd.graph.increment_version([x for x in xs if not (tracked and x.requires_grad)])
         return
-    rotation = decode(key)
     windows = [(rotation.start(x.shape[-1]), 2 * rotation.pairs) for x in xs]
     inner = [x.narrow(-1, *window) for x, window in zip(xs, windows, strict=True)]
-    for x, window, rotated in zip(xs, windows, _ops.rotate(inner, positions, key, layout, backend), strict=True):
+    if _dispatch.tables_need_gradients(sources, key):
+        inner = [x.clone() for x in inner]  # Those gradients need the values that are about to be overwritten.
+    for x, window, rotated in zip(xs, windows, _ops.rotate(inner, sources, key, layout, backend), strict=True):
         x.narrow(-1, *window).copy_(rotated)
 
 
 class _Overwritten(torch.autograd.Function):
-    """Tells autograd that x is about to be rotated. Without positions it only asks whether that is allowed.
+    """Tells autograd that x is about to be rotated. Without sources it only asks whether that is allowed.
 
     One function cannot mark two views, so each member gets its own and the launch follows them all.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor | None, key: str, layout: str) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, sources: Tensors | None, key: str, layout: str) -> torch.Tensor:
         ctx.mark_dirty(x)
-        if positions is not None:
-            _ops.save(ctx, positions, key, layout)
+        if sources is not None:
+            _ops.save(ctx, sources, key, layout)
         return x
 
     @staticmethod
@@ -68,7 +71,7 @@ class _Overwritten(torch.autograd.Function):
         return _ops.backward(ctx, [grad])[0] if hasattr(ctx, "key") else grad, None, None, None
 
 
-def _refuse_overlap(xs: Tensors, positions: torch.Tensor, real: bool) -> None:
+def _refuse_overlap(xs: Tensors, sources: dict[str, torch.Tensor], real: bool) -> None:
     names = [f"x[{index}]" for index in range(len(xs))] if len(xs) > 1 else ["x"]
     for name, x in zip(names, xs, strict=True):
         if _repeats_memory(x):
@@ -76,9 +79,9 @@ def _refuse_overlap(xs: Tensors, positions: torch.Tensor, real: bool) -> None:
                 f"{name} has shape {tuple(x.shape)} and strides {x.stride()}, so it is expanded or overlaps itself; "
                 "clone it, or use inplace=False"
             )
-    named = zip([*names, "positions"], [*xs, positions], strict=True)
+    named = [*zip(names, xs, strict=True), *sources.items()]
     for (first_name, first), (second_name, second) in itertools.combinations(named, 2):
-        if _overlap(first, second, real):
+        if first_name not in sources and _overlap(first, second, real):
             raise ValueError(f"{first_name} and {second_name} overlap in memory; clone one, or use inplace=False")
 
 

@@ -9,22 +9,56 @@ from shared_specs import _checks
 from shared_specs._rotation import POSITION_LIMIT, Rotation, decode
 from torch_rope import _compat, _tables
 
+# What a table holds for the first and the second channel of each pair; one tensor if they share it.
+_Entries = Sequence[torch.Tensor]
 
-def rotate(xs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout: str) -> list[torch.Tensor]:
-    rotation = decode(key)
-    if _autocasting(positions.device.type):
+
+def rotate(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, layout: str) -> list[torch.Tensor]:
+    rotation, device = decode(key), xs[0].device
+    if _autocasting(device.type):
         # Autocast would have `cat` and `stack` refuse the 16-bit dtype that is not its own.
-        with torch.autocast(positions.device.type, enabled=False):
-            return rotate(xs, positions, key, layout)
-    find = _tables.build if _compat.is_faked(positions) else _tables.lookup
-    table = find(key, positions.device)
-    positions = _checks.align_positions(widened(positions.detach()), layout, bool(rotation.axes)).movedim(0, -1)
-    if positions.shape[-1] > 1:
-        positions = positions.index_select(-1, table[_tables.AXES])
+        with torch.autocast(device.type, enabled=False):
+            return rotate(xs, sources, key, layout)
+    constants = (_tables.build if _compat.is_faked(sources[0]) else _tables.lookup)(key, device)
+    positions = None
+    if len(sources) > rotation.tables:
+        positions = _checks.align_positions(widened(sources[-1].detach()), layout, bool(rotation.axes))
+    given = [_entries(table, positions, constants, rotation, layout) for table in sources[: rotation.tables]]
+    if positions is not None and not given:
+        positions = positions.movedim(0, -1)
+        given = [[positions.index_select(-1, constants[_tables.AXES]) if positions.shape[-1] > 1 else positions]]
     working = [torch.promote_types(x.dtype, torch.float32) for x in xs]
-    angles = {dtype: _angles(positions, table, dtype) for dtype in dict.fromkeys(working)}
-    factors = {d: (angle.cos() * rotation.amplitude, angle.sin() * rotation.sin_scale) for d, angle in angles.items()}
+    factors = {dtype: _factors(given, constants, rotation, dtype) for dtype in dict.fromkeys(working)}
     return [_rotate(x, *factors[dtype], rotation) for x, dtype in zip(xs, working, strict=True)]
+
+
+def _entries(
+    table: torch.Tensor, rows: torch.Tensor | None, constants: torch.Tensor, rotation: Rotation, layout: str
+) -> _Entries:
+    if rows is None:
+        by_axis = _checks.align_positions(table, layout, bool(rotation.axes), trailing=1)
+    else:
+        planes = table if rotation.axes else table[None]
+        found = (rows >= 0) & (rows < planes.shape[1])
+        axes = torch.arange(planes.shape[0], device=rows.device).reshape(-1, *[1] * (rows.ndim - 1))
+        by_axis = torch.where(found[..., None], planes[axes, torch.where(found, rows, 0)], math.nan)
+    sides = [by_axis] if table.shape[-1] == rotation.pairs else _pairs(by_axis, rotation.table_adjacent)
+    if not rotation.axes:
+        return [side[0] for side in sides]
+    return [side.gather(0, constants[_tables.AXES].expand(1, *side.shape[1:]))[0] for side in sides]
+
+
+def _factors(
+    given: Sequence[_Entries], constants: torch.Tensor, rotation: Rotation, dtype: torch.dtype
+) -> tuple[_Entries, _Entries]:
+    """Scaled cos and sin, from cos and sin, or from positions or angles."""
+    if len(given) == 2:
+        cos, sin = ([side.to(dtype) for side in table] for table in given)
+    else:
+        angles = [_angles(side, constants, dtype) for side in given[0]]
+        cos, sin = [angle.cos() for angle in angles], [angle.sin() for angle in angles]
+    sin = sin[::-1] if rotation.adjoint else sin
+    return [side * rotation.amplitude for side in cos], [side * rotation.sin_scale for side in sin]
 
 
 def _autocasting(device_type: str) -> bool:
@@ -51,12 +85,17 @@ def _angles(positions: torch.Tensor, table: torch.Tensor, dtype: torch.dtype) ->
     return torch.where(valid, angles, math.nan)
 
 
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+def _pairs(x: torch.Tensor, adjacent: bool) -> Sequence[torch.Tensor]:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2).unbind(-1) if adjacent else x.chunk(2, dim=-1)
+
+
+def _rotate(x: torch.Tensor, cos: _Entries, sin: _Entries, rotation: Rotation) -> torch.Tensor:
     pairs, start = rotation.pairs, rotation.start(x.shape[-1])
     # Unlike slicing, splitting has a backward pass that keeps the other channels' gradients bit for bit.
     before, inner, after = x.split([start, 2 * pairs, x.shape[-1] - start - 2 * pairs], dim=-1)
-    inner = inner.to(cos.dtype)
-    u, v = inner.reshape(*inner.shape[:-1], pairs, 2).unbind(-1) if rotation.reads_adjacent else inner.chunk(2, dim=-1)
-    rotated = torch.stack([u * cos - v * sin, v * cos + u * sin], dim=-1 if rotation.writes_adjacent else -2)
+    u, v = _pairs(inner.to(cos[0].dtype), rotation.reads_adjacent)
+    rotated = torch.stack(
+        [u * cos[0] - v * sin[0], v * cos[-1] + u * sin[-1]], dim=-1 if rotation.writes_adjacent else -2
+    )
     rotated = rotated.reshape(inner.shape).to(x.dtype)
     return rotated if 2 * pairs == x.shape[-1] else torch.cat([before, rotated, after], dim=-1)

@@ -1,4 +1,4 @@
-"""A short way through `apply` for a call that differs from an earlier one only in its tensors' values.
+"""A short way through the API for a call that differs from an earlier one only in its tensors' values.
 
 In eager decoding the checks and dispatch take longer than the kernel, and their outcome is the same at every step.
 """
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from shared_specs._spec import RopeSpec
 from torch_rope import _compat
 
 _CAPACITY = 4096
@@ -21,14 +20,15 @@ def _members(x: Any) -> tuple[Any, ...]:
     return tuple(x) if isinstance(x, (tuple, list)) else (x,)
 
 
-def signature(x: Any, spec: Any, positions: Any, layout: Any, inverse: Any, backend: Any) -> Hashable | None:
+def signature(x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: Any) -> Hashable | None:
     """All that the checks, dispatch and the launch depend on. None if the call has to go the long way."""
-    if (type(spec), type(layout), type(inverse), type(backend)) != (RopeSpec, str, bool, str):
+    if type(layout) is not str or type(backend) is not str:
         return None
     if _compat.is_traced() or _compat.transforms_active():
         return None
-    parts, tracking = [spec._keys, layout, inverse, backend], torch.is_grad_enabled()
-    for tensor in (*_members(x), positions):
+    parts: list[Any] = [key, len(sources), layout, backend]
+    tracking = torch.is_grad_enabled()
+    for tensor in (*_members(x), *sources):
         address = _compat.address(tensor)
         if not address or (tracking and tensor.requires_grad) or tensor.is_neg() or tensor.is_nested:
             return None
@@ -36,13 +36,13 @@ def signature(x: Any, spec: Any, positions: Any, layout: Any, inverse: Any, back
     return tuple(parts)
 
 
-def run(signature: Hashable | None, x: Any, positions: torch.Tensor) -> tuple[torch.Tensor, ...] | None:
+def run(signature: Hashable | None, x: Any, sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
     launcher = _launchers.get(signature)
     if launcher is None:
         return None
     xs = _members(x)
     outs = tuple([torch.empty_like(member) for member in xs])
-    launcher(xs, outs, positions)
+    launcher(xs, outs, sources)
     return outs
 
 

@@ -13,7 +13,7 @@ from shared_specs import _checks
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope import _api, _host, _lifetime, _ops
+from torch_rope import _arguments, _host, _lifetime, _ops
 
 __all__ = ["apply", "to_jax", "to_torch"]
 
@@ -79,21 +79,21 @@ def apply(
     Later work on the current stream waits for the result, so the inputs may be overwritten as soon as this returns.
     """
     choice("backend", backend, jax_rope._dispatch.BACKENDS)
-    xs, key, positions = _api.checked(x, spec, positions, layout, inverse, "auto")
-    if not isinstance(positions, torch.Tensor):
-        positions = _host.to_device(positions, xs[0].device)
+    key = _checks.rotation_key(spec, inverse)
+    xs, sources = _arguments.with_positions(x, spec, positions, layout)
+    (positions,) = _host.all_to_device(sources, xs[0].device)
     return _checks.repack(x, [_ThroughJax.apply(member, positions.detach(), key, layout, backend) for member in xs])
 
 
 class _ThroughJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor, key: str, layout: str, backend: str) -> Any:
-        _ops.save(ctx, positions.clone() if ctx.needs_input_grad[0] else positions, key, layout)
+        _ops.save(ctx, [positions.clone() if ctx.needs_input_grad[0] else positions], key, layout)
         ctx.backend = backend
         with jax.enable_x64(x.dtype in _WIDE or positions.dtype in _WIDE):
             # These outlive `to_torch`, which makes torch's stream wait for JAX, so their memory needs no holding.
             (member, _), (where, _) = _imported(x), _imported(positions)
-            (out,) = jax_rope._api.rotate_checked((member,), where, decode(key), layout, backend)
+            (out,) = jax_rope._api.rotate_checked((member,), where, (), decode(key), layout, backend)
         return to_torch(out)
 
     @staticmethod

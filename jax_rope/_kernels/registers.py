@@ -66,11 +66,11 @@ class Tile:
     def load(self, ref: Any) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)
 
-    def load_along(self, ref: Any, dim: int) -> jax.Array:
-        """Loads a 1-D `ref` and repeats it along the tile's other two dimensions, which costs no instructions."""
-        others = tuple(other for other in range(3) if other != dim)
+    def load_along(self, ref: Any, *dims: int) -> jax.Array:
+        """Loads a `ref` that spans `dims` and repeats it along the tile's others, which costs no instructions."""
+        others = tuple(other for other in range(3) if other not in dims)
         line = plgpu.load(ref, layout=self.layout.reduce(others), optimized=False)
-        return plgpu.layout_cast(jax.lax.broadcast_in_dim(line, self.shape, (dim,)), self.layout)
+        return plgpu.layout_cast(jax.lax.broadcast_in_dim(line, self.shape, dims), self.layout)
 
     def store(self, ref: Any, value: jax.Array) -> None:
         # Plain assignment refuses single elements, and from jax 0.12 anything but whole cache lines.
@@ -116,8 +116,8 @@ class InterpretedTile(Tile):
     def load(self, ref: Any) -> jax.Array:
         return ref[...]
 
-    def load_along(self, ref: Any, dim: int) -> jax.Array:
-        return jax.lax.broadcast_in_dim(ref[...], self.shape, (dim,))
+    def load_along(self, ref: Any, *dims: int) -> jax.Array:
+        return jax.lax.broadcast_in_dim(ref[...], self.shape, dims)
 
     def store(self, ref: Any, value: jax.Array) -> None:
         ref[...] = value

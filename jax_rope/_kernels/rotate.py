@@ -10,9 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_rope import _compat, _maths
+from jax_rope._kernels import factors
 from jax_rope._kernels.registers import InterpretedTile, Tile
 from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, pairs_per_vector, runs
-from jax_rope._maths import Frequencies, Positions
+from jax_rope._maths import Frequencies
+from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
@@ -35,18 +37,8 @@ def _block_indices(tiling: Tiling) -> list[Any]:
     return at
 
 
-def _cos_sin(
-    positions: Positions, table: Frequencies, tokens: list[Any], first: int, tile: Tile, rotation: Rotation
-) -> tuple[jax.Array, jax.Array]:
-    def at_axis(axis: int) -> Positions:
-        return positions.map(lambda ref: tile.load_along(ref.at[(axis, *tokens)], tile.tiling.token_dim))
-
-    table = jax.tree.map(lambda ref: tile.load_along(ref.at[pl.ds(first, tile.channels)], 2), table)
-    return _maths.cos_sin([at_axis(axis) for axis in range(positions.axes)], table, rotation)
-
-
 def _kernel(
-    x: Any, positions: Positions, table: Frequencies, out: Any, *, rotation: Rotation, tiling: Tiling, interpret: bool
+    x: Any, sources: Sources, table: Frequencies, out: Any, *, rotation: Rotation, tiling: Tiling, interpret: bool
 ) -> None:
     at = _block_indices(tiling)
     tokens = [index for index, varies in zip(at, tiling.varies, strict=True) if varies]
@@ -66,7 +58,7 @@ def _kernel(
             u, v = tile.deinterleave(tile.doubled.load(window(x, adjacent, 2 * size)))
         else:
             u, v = (tile.load(window(x, half, size)) for half in halves)
-        u, v = _maths.rotate_pairs(u, v, *_cos_sin(positions, table, tokens, first, tile, rotation))
+        u, v = _maths.rotate_pairs(u, v, *factors.find(sources, table, tokens, first, tile, rotation, x.dtype))
         if rotation.writes_adjacent:
             stores.append((tile.doubled, adjacent, tile.interleave(u, v)))
         else:
@@ -83,7 +75,7 @@ def _kernel(
 
 def rotate(
     x: jax.Array,
-    positions: Positions,
+    sources: Sources,
     table: Frequencies,
     rotation: Rotation,
     *,
@@ -92,14 +84,15 @@ def rotate(
 ) -> jax.Array:
     if x.size == 0:
         return x
-    tiling = choose_tiling(x.shape, positions.whole.shape[1:], x.dtype.itemsize, tuning or Tuning())
+    picks_rows = bool(sources.tables and sources.positions)
+    tiling = choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning or Tuning())
     merged = x.reshape(*tiling.shape, x.shape[-1])
-    positions = positions.map(lambda part: part.reshape(-1, *tiling.position_shape))
-    operands, structure = jax.tree.flatten((merged, positions, table))
+    sources = sources.map(lambda part: part.reshape(-1, *tiling.position_shape, *part.shape[x.ndim :]))
+    operands, structure = jax.tree.flatten((merged, sources, table))
 
     def rope_rotate(*refs: Any) -> None:
-        x, positions, table = jax.tree.unflatten(structure, refs[:-1])
-        _kernel(x, positions, table, refs[-1], rotation=rotation, tiling=tiling, interpret=interpret)
+        x, sources, table = jax.tree.unflatten(structure, refs[:-1])
+        _kernel(x, sources, table, refs[-1], rotation=rotation, tiling=tiling, interpret=interpret)
 
     out = plgpu.kernel(
         rope_rotate,

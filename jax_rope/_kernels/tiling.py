@@ -9,6 +9,7 @@ from shared_specs._rotation import Rotation
 
 THREADS = 128  # One warpgroup runs a block.
 MAX_WIDTH = 8192  # A block holds whole heads in registers.
+MAX_PICKED_ROWS = 4  # Every thread loads from each row that its block picks.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _merge(shape: Sequence[int], position_shape: Sequence[int]) -> list[tuple[in
     return merged if len(merged) > 1 else [*merged, (1, False)]
 
 
-def choose_tiling(x_shape: Sequence[int], position_shape: Sequence[int], itemsize: int, tuning: Tuning) -> Tiling:
+def choose_tiling(
+    x_shape: Sequence[int], position_shape: Sequence[int], itemsize: int, picks_rows: bool, tuning: Tuning
+) -> Tiling:
     dims = _merge(x_shape[:-1], position_shape)
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
@@ -70,6 +73,8 @@ def choose_tiling(x_shape: Sequence[int], position_shape: Sequence[int], itemsiz
     block_heads = max(size for size in range(1, most_heads + 1) if heads % size == 0)
     # The power of two that comes nearest to filling the block.
     block_tokens = 1 << (min(tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
+    if picks_rows:
+        block_tokens = min(block_tokens, MAX_PICKED_ROWS)
     if tokens_first and block_tokens * heads * width > 2**31:
         block_tokens = 1
     block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
@@ -89,4 +94,4 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
         aligned // 2 if adjacent else math.gcd(aligned, rotation.pairs)
         for adjacent in (rotation.reads_adjacent, rotation.writes_adjacent)
     ]
-    return min(limits)
+    return min(*limits, math.gcd(aligned, rotation.pairs) if rotation.tables else aligned)

@@ -85,6 +85,30 @@ def check(devices, mode, name, backend):
     return compiled
 
 
+def check_tables(devices, mode, with_rows, backend):
+    mesh = make_mesh(devices, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+    angles, rows = (noise(7, 32), POSITIONS["per batch"][0] % 7) if with_rows else (noise(4, 8, 32), None)
+    options, tokens = {"rotary_dim": 32, "pairing": SPEC.pairing, "placement": SPEC.placement}, P("data", "context")
+
+    def rotate(x, angles, rows):
+        return jax_rope.apply_angles(x, angles, rows=rows, backend=backend, **options)
+
+    if mode == "shard_map":
+        rotate = jax.shard_map(
+            rotate, mesh=mesh, in_specs=(SHARDED, P() if with_rows else tokens, tokens), out_specs=SHARDED
+        )
+    arguments = place(mesh, X, SHARDED), place(mesh, angles, P()), place(mesh, rows, tokens) if with_rows else None
+    jax.clear_caches()
+    with jax.set_mesh(mesh), kernel_shapes() as shapes:
+        compiled = jax.jit(rotate).lower(*arguments).compile()
+        out = compiled(*arguments)
+    assert not collectives(compiled)
+    assert (LOCAL_SHAPE in shapes) == (backend == "pallas")
+    exact = reference.apply_angles(X, angles, rows=rows, **options)
+    for shard in out.addressable_shards:
+        np.testing.assert_allclose(shard.data, exact[shard.index], atol=2e-5)
+
+
 def check_rank_from_the_mesh(devices, backend):
     mesh, cu = make_mesh(devices, AxisType.Auto), [0, 2, 8]
 
@@ -104,5 +128,8 @@ if __name__ == "__main__":
         for positions_name in POSITIONS:
             assert "mosaic_gpu" in check(jax.devices(), each, positions_name, "pallas").as_text()
             print("passed", each, positions_name)
+        for picked in (False, True):
+            check_tables(jax.devices(), each, picked, "pallas")
+            print("passed", each, "tables")
     check_rank_from_the_mesh(jax.devices(), "pallas")
     print("passed traced rank")

@@ -39,6 +39,12 @@ def test_local_shapes_and_no_collectives(backend, mode, name):
     meshes.check(jax.devices("cpu"), mode, name, backend)
 
 
+@pytest.mark.parametrize("with_rows", [False, True])
+@pytest.mark.parametrize("mode", meshes.MODES)
+def test_tables(backend, mode, with_rows):
+    meshes.check_tables(jax.devices("cpu"), mode, with_rows, backend)
+
+
 def test_a_rank_from_the_mesh(backend):
     meshes.check_rank_from_the_mesh(jax.devices("cpu"), backend)
 
@@ -46,7 +52,7 @@ def test_a_rank_from_the_mesh(backend):
 @pytest.mark.gpu
 def test_the_real_kernel_under_a_mock_topology():
     output = run(sys.executable, "-m", "tests.jax_side.meshes", XLA_FLAGS="--xla_gpu_shard_autotuning=false")
-    assert output.count("passed") == 10
+    assert output.count("passed") == 16
 
 
 @pytest.mark.mosaic

@@ -12,9 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from shared_specs import _table_checks
 from shared_specs._cases import CASES
 from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
+from tests.tables import EVERY_FORM, WITH_AXES
 from torch_rope import _tables
 from torch_rope._kernels import launch, positions
 from torch_rope._kernels.rotate import rope_rotate
@@ -31,14 +33,17 @@ def target(capability):
         yield
 
 
-def compile_case(case, dtype, capability, *, inplace=False, backward=False, tuning=None):
+def compile_case(case, dtype, capability, *, inplace=False, backward=False):
     xs = tuple(torch.empty(shape, dtype=dtype) for shape in case.shapes())
     given = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
     rotation = decode(case.spec._keys[0])
     rotation = rotation.transposed if backward else rotation
-    geometries = [launch._geometry(tensor) for tensor in (*xs, *xs, given)]
-    plan = launch.plan(geometries, rotation, case.layout, inplace, tuning or Tuning())
-    tensors = (xs, xs, given, _tables.build(rotation.key, "cpu"))
+    return compile_call(xs, (given,), rotation, case.layout, capability, inplace)
+
+
+def compile_call(xs, sources, rotation, layout, capability, inplace=False):
+    plan = launch.plan(launch.geometries(*xs, *xs), launch.geometries(*sources), rotation, layout, inplace, Tuning())
+    tensors = (xs, xs, sources, _tables.build(rotation.key, "cpu"))
     with target(capability):
         return rope_rotate.warmup(*tensors, *plan.arguments, grid=plan.grid, num_warps=plan.warps)
 
@@ -52,6 +57,18 @@ def report(capability):
         stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", kernel.asm["ptx"])
         found[name] = [len(kernel.asm["cubin"]), sorted({int(count or 1) * int(bits) for count, bits in stores})]
     return found
+
+
+def table_kernels(capability):
+    sizes = []
+    for case in EVERY_FORM[::3] + WITH_AXES[::3]:
+        xs, tables, rows = case.inputs()
+        sources = tuple(torch.tensor(source) for source in (*tables, rows) if source is not None)
+        form = (case.pairing, case.spec.placement, 1.0, case.options.get("axes"), False)
+        rotation = decode(_table_checks.rotation_key(len(tables), case.spec.rotary_dim, *form)[0]).transposed
+        kernel = compile_call((torch.tensor(xs[0]),), sources, rotation, case.case.layout, capability)
+        sizes.append(len(kernel.asm["cubin"]))
+    return sizes
 
 
 def kernels_for_many_lengths(capability):

@@ -45,6 +45,25 @@ def shards_need_no_communication(mesh, backend):
         torch.testing.assert_close(x_grad.full_tensor(), torch.autograd.grad(wanted, whole, upstream)[0])
 
 
+def tables_are_global_too(mesh, backend):
+    whole, rows = tensor(3, 5, 3, 12), torch.arange(15).view(3, 5) % 7
+    x = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+    for angles, options in [
+        (tensor(3, 5, 4), {}),
+        (tensor(5, 8), {}),
+        (tensor(2, 5, 4), {"axes": (0, 1, 1, 0)}),
+        (tensor(2, 3, 5, 8), {"axes": (0, 1, 1, 0)}),
+        (tensor(7, 4), {"rows": rows}),
+    ]:
+        options |= {"rotary_dim": 8, "backend": backend}
+        with CommDebugMode() as communication:
+            out = torch_rope.apply_angles(x, angles, **options)
+        assert communication.get_total_counts() == 0
+        torch.testing.assert_close(out.full_tensor(), torch_rope.apply_angles(whole, angles, **options))
+    with pytest.raises(ValueError, match="only its share"):
+        torch_rope.apply_angles(x, tensor(5, 4).requires_grad_(), rotary_dim=8)
+
+
 def _attend(q, k, v, q_positions, k_positions):
     mask = k_positions <= q_positions[:, None]
     return F.scaled_dot_product_attention(*(each.transpose(0, 1) for each in (q, k, v)), mask, enable_gqa=True)
@@ -106,7 +125,13 @@ def refusals(mesh, backend):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "tensor"))
-    for check in (shards_need_no_communication, attention_matches_one_process, compiles, refusals):
+    for check in (
+        shards_need_no_communication,
+        tables_are_global_too,
+        attention_matches_one_process,
+        compiles,
+        refusals,
+    ):
         for name in ("torch", "triton"):
             check(grid, name)
             if dist.get_rank() == 0:

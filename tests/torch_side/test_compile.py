@@ -146,7 +146,7 @@ def test_export_save_and_load(backend, strict):
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_opcheck(layout):
     members = [tensor(2, 3, 3, 12).transpose(1, 2).requires_grad_(), tensor(2, 3, 6, 8)[:, :, ::2].requires_grad_()]
-    results = torch.library.opcheck(torch.ops.rope_kernels.rotate, (members, count(3), SPEC._keys[0], layout))
+    results = torch.library.opcheck(torch.ops.rope_kernels.rotate, (members, [count(3)], SPEC._keys[0], layout))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -20,6 +20,11 @@ def test_every_case_compiles_with_wide_stores(capability):
         assert report[name][1] == [128]
 
 
+@pytest.mark.parametrize("capability", [80, 90])
+def test_tables_compile(capability):
+    assert [size > 0 for size in cubins("table_kernels", capability)] == [True] * 14
+
+
 def test_new_lengths_compile_nothing():
     assert cubins("kernels_for_many_lengths", 90) == 1
 

@@ -65,9 +65,10 @@ def test_the_last_block_writes_nothing_outside_the_output(heads, tuning):
     spec, x, positions = RopeSpec(48, placement="trailing"), tensor(4, 1, heads, 192), count(1)
     buffer = torch.full((6, 2, heads + 9, 300), 777.0, device=DEVICE)
     out = buffer[1:5, :1, 1 : heads + 1, 4:196]
-    geometries = [launch._geometry(each) for each in (x, out, positions)]
-    launcher = launch.plan(geometries, decode(spec._keys[0]), "bshd", False, tuning)
-    launcher((x,), (out,), positions)
+    launcher = launch.plan(
+        launch.geometries(x, out), launch.geometries(positions), decode(spec._keys[0]), "bshd", False, tuning
+    )
+    launcher((x,), (out,), (positions,))
     assert_rotated([out], [x], spec, positions)
     assert (buffer == 777).sum() == buffer.numel() - out.numel()
 

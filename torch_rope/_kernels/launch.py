@@ -14,17 +14,22 @@ from torch_rope._kernels.tiling import Tuning, choose_form
 
 # A tensor's shape, strides and dtype, and whether its address is a multiple of 16.
 _Geometry = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]
+_Tensors = Sequence[torch.Tensor]
 
 _MAX_PROGRAMS = 2**31 - 1
 
 
-def _geometry(tensor: torch.Tensor) -> _Geometry:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0
+def geometries(*tensors: torch.Tensor) -> tuple[_Geometry, ...]:
+    return tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors])
 
 
-def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in(geometry: _Geometry) -> torch.Tensor:
+    return torch.empty_strided(*geometry[:2], dtype=geometry[2], device="meta")
+
+
+def _resolved(tensors: _Tensors) -> tuple[torch.Tensor, ...]:
     """torch can negate a tensor lazily, and then its memory holds the opposite values."""
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tuple([tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors])
 
 
 class Launcher:
@@ -34,16 +39,17 @@ class Launcher:
         self.key, self.grid, self.arguments, self.warps = key, (programs, 1, 1), arguments, warps
         self._compiled: Any = None
 
-    def __call__(self, xs: tuple[torch.Tensor, ...], outs: tuple[torch.Tensor, ...], positions: torch.Tensor) -> None:
+    def __call__(self, xs: _Tensors, outs: _Tensors, sources: _Tensors) -> None:
+        """Triton takes only tuples."""
         if not self.grid[0]:
             return
-        device, stream = positions.device, None
-        if positions.is_cuda:
+        device, stream = xs[0].device, None
+        if xs[0].is_cuda:
             if device.index != torch.cuda.current_device():
                 with torch.cuda.device(device):
-                    return self(xs, outs, positions)
+                    return self(xs, outs, sources)
             stream = _compat.current_stream(device.index)
-        arguments = (xs, outs, positions, _tables.lookup(self.key, device, stream), *self.arguments)
+        arguments = (xs, outs, sources, _tables.lookup(self.key, device, stream), *self.arguments)
         if self._compiled is not None:
             self._compiled(*arguments, stream=stream)
             return
@@ -53,27 +59,50 @@ class Launcher:
             self._compiled = compiled[self.grid]
 
 
-def plan(geometries: Sequence[_Geometry], rotation: Rotation, layout: str, inplace: bool, tuning: Tuning) -> Launcher:
-    """`geometries` describes the members, then their outputs, then the positions."""
-    count = len(geometries) // 2
-    shape, strides, _, _ = geometries[0]
+def plan(
+    members: Sequence[_Geometry],
+    sources: Sequence[_Geometry],
+    rotation: Rotation,
+    layout: str,
+    inplace: bool,
+    tuning: Tuning,
+) -> Launcher:
+    """`members` describes the inputs and then their outputs."""
+    count = len(members) // 2
+    shape, strides, _, _ = members[0]
     head_dim = layout.index("h")
     token_dims = [dim for dim in range(len(layout) - 1) if dim != head_dim and shape[dim] > 1]
     token_dims.sort(key=lambda dim: -strides[dim])
     outer, inner = [None, None, *token_dims][-2:]
 
-    def stride(sizes: Sequence[int], strides: Sequence[int], dim: int | None) -> int:
-        return 0 if dim is None or sizes[dim] == 1 else strides[dim]
+    def steps(tensor: torch.Tensor, *dims: int | None) -> list[int]:
+        return [0 if dim is None or tensor.shape[dim] == 1 else tensor.stride(dim) for dim in dims]
 
-    member_strides = tuple(
-        (*(stride(sizes, strides, dim) * dtype.itemsize for dim in (outer, inner, head_dim)), strides[-1])
-        for sizes, strides, dtype, _ in geometries[:-1]
+    def strides_of(tensor: torch.Tensor, *dims: int | None) -> tuple[int, ...]:
+        return *(step * tensor.itemsize for step in steps(tensor, *dims)), tensor.stride(-1)
+
+    def aligned(source: torch.Tensor, trailing: int) -> torch.Tensor:
+        """With the token dimensions numbered as in x, and the axes after them."""
+        return _checks.align_positions(source, layout, bool(rotation.axes), trailing).movedim(0, len(layout) - 1)
+
+    member_strides = tuple(strides_of(_stand_in(member), outer, inner, head_dim) for member in members)
+    tables = [_stand_in(source) for source in sources[: rotation.tables]]
+    if len(sources) > rotation.tables:
+        positions = aligned(_stand_in(sources[-1]), 0)
+        position_strides = steps(positions, -1, outer, inner)
+        table_strides = tuple(strides_of(table, None, -2, 0 if rotation.axes else None) for table in tables)
+    else:
+        position_strides = [0, 0, 0]
+        table_strides = tuple(strides_of(aligned(table, 1), outer, inner, -2) for table in tables)
+    form = choose_form(
+        [(sizes[head_dim], sizes[-1]) for sizes, _, _, _ in members[:count]],
+        max(dtype.itemsize for _, _, dtype, _ in members),
+        rotation,
+        max(rotation.axes, default=0) + 1 if tables else positions.shape[-1],
+        any(table.shape[-1] > rotation.pairs for table in tables),
+        inplace,
+        tuning,
     )
-    positions = torch.empty_strided(*geometries[-1][:2], device="meta")
-    positions = _checks.align_positions(positions, layout, bool(rotation.axes)).movedim(0, -1)
-    members = [(sizes[head_dim], sizes[-1]) for sizes, _, _, _ in geometries[:count]]
-    itemsize = max(dtype.itemsize for _, _, dtype, _ in geometries[:count])
-    form = choose_form(members, itemsize, rotation, positions.shape[-1], inplace, tuning)
     batch, length = _checks.batch_and_length(shape, layout)
     programs = -(-batch * length // form.block_tokens) * form.blocks
     if programs > _MAX_PROGRAMS:
@@ -81,7 +110,9 @@ def plan(geometries: Sequence[_Geometry], rotation: Rotation, layout: str, inpla
     arguments = (
         member_strides[:count],
         member_strides[count:],
-        *(stride(positions.shape, positions.stride(), dim) for dim in (-1, outer, inner)),
+        table_strides,
+        tables[0].shape[-2] if tables else 0,
+        *position_strides,
         batch * length,
         1 if inner is None else shape[inner],
         rotation.amplitude,
@@ -92,23 +123,20 @@ def plan(geometries: Sequence[_Geometry], rotation: Rotation, layout: str, inpla
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_plan(geometries: tuple[_Geometry, ...], key: str, layout: str, inplace: bool, device: int) -> Launcher:
-    """`device` is in the cache's key because a compiled kernel is loaded on one device."""
-    return plan(geometries, decode(key), layout, inplace, Tuning())
-
-
-def prepared(
-    xs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout: str
+def _cached_plan(
+    members: tuple[_Geometry, ...], sources: tuple[_Geometry, ...], key: str, layout: str, inplace: bool, device: int
 ) -> Launcher:
-    geometries = tuple([_geometry(tensor) for tensor in (*xs, *outs, positions)])
-    return _cached_plan(geometries, key, layout, outs is xs, positions.get_device())
+    """`device` is in the cache's key because a compiled kernel is loaded on one device."""
+    return plan(members, sources, decode(key), layout, inplace, Tuning())
 
 
-def rotate(
-    xs: Sequence[torch.Tensor], positions: torch.Tensor, key: str, layout: str, inplace: bool = False
-) -> Sequence[torch.Tensor]:
+def prepared(xs: _Tensors, outs: _Tensors, sources: _Tensors, key: str, layout: str) -> Launcher:
+    return _cached_plan(geometries(*xs, *outs), geometries(*sources), key, layout, outs is xs, xs[0].get_device())
+
+
+def rotate(xs: _Tensors, sources: _Tensors, key: str, layout: str, inplace: bool = False) -> _Tensors:
     """Rotates all of `xs` in one launch."""
-    xs, positions = tuple([_resolved(x) for x in xs]), _resolved(positions)
+    xs, sources = _resolved(xs), _resolved(sources)
     outs = xs if inplace else tuple([torch.empty_like(x) for x in xs])
-    prepared(xs, outs, positions, key, layout)(xs, outs, positions)
+    prepared(xs, outs, sources, key, layout)(xs, outs, sources)
     return outs

@@ -1,4 +1,4 @@
-"""The rotation kernel, for every spec and both directions.
+"""The rotation kernel, for every spec and table, and both directions.
 
 Tokens are counted along two dimensions, outer and inner, in the order in which they lie in memory.
 A member's strides are (outer, inner, head) in bytes, then the channel's in elements.
@@ -7,7 +7,7 @@ A member's strides are (outer, inner, head) in bytes, then the channel's in elem
 import triton
 import triton.language as tl
 
-from torch_rope._kernels import maths
+from torch_rope._kernels import factors, maths
 
 
 @triton.jit
@@ -58,11 +58,12 @@ def _rotate_block(
     if TILE.kept > 0:
         kept = _load(source, live, TILE.kept_start, TILE.kept, TILE.block_kept)
 
-    positions, axis_stride, table, cos_scale, sin_scale = angles
-    pair = tl.arange(0, FORM.block_pairs)[None, :]
-    cos, sin = maths.cos_sin(positions[:, None], axis_stride, live_tokens[:, None], table, pair, FORM.pairs, FORM.axes)
+    sources, shared, cos_scale, sin_scale = angles
+    found = factors.find(sources, (outer[:, None], inner[:, None], live_tokens[:, None]), shared, FORM)
     # Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse.
-    u, v = maths.rotate_pairs(u, v, (cos * cos_scale)[:, None, :], (sin * sin_scale)[:, None, :])
+    cos_u, sin_u = (found[0] * cos_scale)[:, None, :], (found[1] * sin_scale)[:, None, :]
+    cos_v, sin_v = (found[2] * cos_scale)[:, None, :], (found[3] * sin_scale)[:, None, :]
+    u, v = maths.rotate_pairs(u, v, (cos_u, sin_u, cos_v, sin_v))
 
     if FORM.inplace:
         tl.debug_barrier()  # A channel may be written by another thread than the one that reads it.
@@ -79,14 +80,16 @@ def _rotate_block(
             _store(target, live, TILE.kept_start + done, TILE.kept - done, more)
 
 
-@triton.jit(do_not_specialize=["axis_stride", "outer_stride", "inner_stride", "tokens", "inner_size"])
+@triton.jit(do_not_specialize=["row_count", "axis_stride", "outer_stride", "inner_stride", "tokens", "inner_size"])
 def rope_rotate(
     xs: tl.tuple,
     outs: tl.tuple,
-    positions: tl.tensor,
-    table: tl.tensor,
+    sources: tl.tuple,
+    constants: tl.tensor,
     x_strides: tl.tuple,
     out_strides: tl.tuple,
+    table_strides: tl.tuple,
+    row_count: tl.int64,
     axis_stride: tl.int64,
     outer_stride: tl.int64,
     inner_stride: tl.int64,
@@ -101,8 +104,8 @@ def rope_rotate(
     token = run.to(tl.int64) * FORM.block_tokens + tl.arange(0, FORM.block_tokens)
     outer = token // inner_size
     inner = token - outer * inner_size
-    at = positions + (outer * outer_stride + inner * inner_stride)
-    angles = (at, axis_stride, table, cos_scale, sin_scale)
+    at = (outer * outer_stride + inner * inner_stride)[:, None]  # into the positions or rows
+    angles = (sources, (constants, table_strides, row_count, at, axis_stride), cos_scale, sin_scale)
     for member in tl.static_range(len(xs)):
         if block >= FORM.tiles[member].first_block and block < FORM.tiles[member].end_block:
             x, out = (xs[member], x_strides[member]), (outs[member], out_strides[member])

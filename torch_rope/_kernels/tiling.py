@@ -40,6 +40,10 @@ class Form:
     axes: int
     reads_adjacent: bool
     writes_adjacent: bool
+    tables: int
+    per_channel: bool  # whether a table has an entry for each channel, or one for each pair
+    table_adjacent: bool
+    adjoint: bool
     inplace: bool
     blocks: int
     block_tokens: int
@@ -52,7 +56,13 @@ def _power_above(value: int) -> int:
 
 
 def choose_form(
-    members: Sequence[tuple[int, int]], itemsize: int, rotation: Rotation, axes: int, inplace: bool, tuning: Tuning
+    members: Sequence[tuple[int, int]],
+    itemsize: int,
+    rotation: Rotation,
+    axes: int,
+    per_channel: bool,
+    inplace: bool,
+    tuning: Tuning,
 ) -> Form:
     """`members` holds the heads and width of each. Block sizes are powers of two."""
     block_pairs = _power_above(rotation.pairs)
@@ -84,6 +94,10 @@ def choose_form(
         axes,
         rotation.reads_adjacent,
         rotation.writes_adjacent,
+        rotation.tables,
+        per_channel,
+        per_channel and rotation.table_adjacent,
+        per_channel and rotation.adjoint,
         inplace,
         blocks,
         block_tokens=rows // max(tile.block_heads for tile in tiles),

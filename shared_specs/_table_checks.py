@@ -1,0 +1,85 @@
+"""The argument checks of `apply_cos_sin` and `apply_angles`, for every framework."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shared_specs import _checks, _values
+from shared_specs._rotation import PAIRINGS, PLACEMENTS, encode_tables
+
+NAMES = {0: ("positions",), 1: ("angles", "rows"), 2: ("cos", "sin", "rows")}  # of the sources, by count of tables
+
+
+def rotation_key(
+    tables: int, rotary_dim: int, pairing: str, placement: str, amplitude: float, axes: Any, inverse: bool
+) -> tuple[str, int]:
+    """The key, and the number of axes that the angles must have; 0 if they have no such dimension."""
+    rotary_dim = _values.rotary_dim(rotary_dim)
+    axes = () if axes is None else _values.axes(axes, rotary_dim)
+    key = encode_tables(
+        _values.flag("inverse", inverse),
+        _values.choice("pairing", pairing, PAIRINGS),
+        _values.choice("placement", placement, PLACEMENTS),
+        _values.finite("amplitude", amplitude),
+        axes,
+        rotary_dim // 2,
+        tables,
+    )
+    return key, max(axes) + 1 if axes else 0
+
+
+def check_call(
+    members: Sequence[Any], tables: Sequence[Any], rows: Any, rotary_dim: int, axis_count: int, layout: str
+) -> None:
+    _checks.check_members(members, rotary_dim, layout)
+    x_shape = tuple(members[0].shape)
+    batch, length = _checks.batch_and_length(x_shape, layout)
+    if rows is not None:
+        _check_row_dtype(rows)
+        _checks.check_position_shape("rows", tuple(rows.shape), x_shape, layout, axis_count)
+    lead = (axis_count,) if axis_count else ()
+    for name, table in zip(NAMES[len(tables)], tables, strict=False):
+        shape, dtype = tuple(table.shape), _checks.dtype_name(table)
+        if name == "angles" and dtype not in ("float32", "float64"):
+            raise TypeError(f"angles has dtype {dtype}, which cannot hold an angle; compute them in float32 or float64")
+        if dtype not in _checks.FLOATS:
+            raise TypeError(f"{name} has dtype {dtype}; cast it to one of {_checks.FLOATS}")
+        if not shape or (shape[-1] != rotary_dim // 2 and shape[-1] != rotary_dim):
+            raise ValueError(
+                f"{name} has shape {shape}, but rotary_dim={rotary_dim} needs a last dimension of "
+                f"{rotary_dim // 2} (one entry per pair) or {rotary_dim} (one per channel)"
+            )
+        if rows is not None:
+            if len(shape) != len(lead) + 2 or shape[:-2] != lead or (shape[-2] == 0 and batch * length > 0):
+                raise ValueError(f"{name} has shape {shape}, but with rows it needs {(*lead, 'N > 0', shape[-1])}")
+        else:
+            tokens = [(length,)] if layout == "thd" else [(length,), (1, length), (batch, length)]
+            allowed = [(*lead, *option, shape[-1]) for option in tokens]
+            _checks.check_shape(name, shape, allowed, x_shape, layout, "; pass rows= to pick from a longer table")
+    if tuple(tables[0].shape) != tuple(tables[-1].shape):
+        raise ValueError(f"cos has shape {tuple(tables[0].shape)} and sin {tuple(tables[-1].shape)}; make them alike")
+
+
+def _check_row_dtype(rows: Any) -> None:
+    if _checks.dtype_name(rows) not in _checks.INTEGERS:
+        raise TypeError(f"rows has dtype {_checks.dtype_name(rows)}; make them as integers")
+
+
+def host_rows(rows: Any, table: Any) -> npt.NDArray[Any]:
+    """Rows that the host can read, as an array, refused if one is outside the table."""
+    array = integer_rows(rows)
+    if table.ndim >= 2 and (bad := (array < 0) | (array >= table.shape[-2])).any():
+        at = tuple(np.argwhere(bad)[0].tolist())
+        raise ValueError(
+            f"rows{list(at)} is {array[at]}; it must be at least 0 and below the table's {table.shape[-2]}"
+        )
+    return array
+
+
+def integer_rows(rows: Any) -> npt.NDArray[Any]:
+    array = _checks.host_array("rows", rows)
+    array = array if array.size else array.astype(np.int32)  # NumPy takes an empty list for floats.
+    _check_row_dtype(array)
+    return array
