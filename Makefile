@@ -18,7 +18,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet liger-kernel
+	$(BIN)/python -m pip install --quiet liger-kernel megatron-core
 	$(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml

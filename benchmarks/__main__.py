@@ -1,6 +1,5 @@
 import dataclasses
 import importlib.metadata
-import importlib.util
 import json
 import re
 from pathlib import Path
@@ -15,6 +14,7 @@ from benchmarks.suite import SUITE, Benchmark
 _ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose name matches this regular expression.")
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
 _OUTPUT = flags.DEFINE_string("output", "build/benchmarks", "The folder for results.json and results.md.")
+_PACKAGES = ("torch", "triton", "jax", "liger-kernel", "transformers", "megatron-core")
 
 
 def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
@@ -43,13 +43,15 @@ def main(_: list[str]) -> None:
         raise app.UsageError(f"--only={_ONLY.value} matches none of {[benchmark.name for benchmark in SUITE]}")
     if not torch.cuda.is_available():
         raise app.UsageError("the benchmarks need an NVIDIA GPU")
-    if importlib.util.find_spec("liger_kernel") is None:
-        raise app.UsageError("the benchmarks compare with Liger: pip install liger-kernel")
+    try:
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise app.UsageError(f"the benchmarks need the peers: pip install {error.name}") from error
     torch.manual_seed(0)
     rows: list[dict[str, Any]] = []
     run = {
         "gpu": torch.cuda.get_device_name(),
-        "versions": {name: importlib.metadata.version(name) for name in ("torch", "triton", "jax", "liger-kernel")},
+        "versions": versions,
         "repeats": _REPEATS.value,
         "rows": rows,
     }

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from benchmarks import contenders, timer
+from benchmarks import contenders, models, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
@@ -34,6 +35,10 @@ def _packed(name: str, sequences: int) -> Benchmark:
     return Benchmark("Packed", f"qwen3.5-vl, {name}", _on("qwen3.5-vl", contenders.packed, sequences, 1.10))
 
 
+def _step(name: str, build: Callable[..., list[Contender]], *arguments: Any, burst: int = 2) -> Benchmark:
+    return Benchmark("Model step", name, partial(build, *arguments), partial(timer.wall_times, burst=burst))
+
+
 # Targets are multiples of the first contender's time. A pair of them is for torch and for JAX.
 _TARGETS = (1.06, 1.08)
 SUITE = (
@@ -51,4 +56,8 @@ SUITE = (
     Benchmark(
         "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
     ),
+    _step("Llama training", models.transformers_training, "llama", 4, 2048),
+    _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
+    _step("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
+    _step("Megatron GPT training", models.megatron_training, 8, 1024),
 )

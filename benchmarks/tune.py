@@ -27,10 +27,7 @@ _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
 _TRITON = [
     triton_tiling.Tuning(size * warps, 32, warps) for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
-_PALLAS = [
-    pallas_tiling.Tuning(size, vector, heads, heads_first)
-    for size, vector, (heads, heads_first) in itertools.product((2048, 4096, 8192), (8, 16), ((64, True), (4, False)))
-]
+_PALLAS = [pallas_tiling.Tuning(*sizes) for sizes in itertools.product((4096, 8192), (8, 16), (64, 8, 4))]
 
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
@@ -39,7 +36,7 @@ def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Call
         launch._cached_plan.cache_clear()
         _repeats._launchers.clear()
         work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
-    launcher = launch.plan(*plan.call_args.args[:-1], tuning)
+    launcher = functools.partial(launch.plan, *plan.call_args.args[:-1])(tuning)
 
     def call() -> tuple[torch.Tensor, ...]:
         outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)

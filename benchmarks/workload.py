@@ -76,8 +76,10 @@ class Workload:
         return package.apply_cos_sin(xs, *sources[:2], rows=sources[2] if self.source == "rows" else None, **options)
 
     def copy(self) -> Contender:
-        """One elementwise pass over as many bytes as the members hold."""
-        source = torch.cat([x.flatten() for x in self.xs])
+        """One elementwise pass that moves the bytes that the job must: the members in and out, and any tables in."""
+        tables = sum(source.nbytes for source in self.sources if source.is_floating_point())
+        members = torch.cat([x.flatten() for x in self.xs])
+        source = torch.cat([members, members[: tables // 2 // members.itemsize]])
         return Contender("copy", source.neg, None)
 
     def checker(self, *, backward: bool = False, exact: bool = True, positions: Any = None) -> Callable[[Any], None]:
@@ -99,8 +101,8 @@ class Workload:
             ]
             if self.source == "rows":
                 sampled[-1] = torch.arange(_SAMPLED_TOKENS)
-            sources = [each.cpu().numpy() for each in sampled]
-            wanted = self.rotate(reference, sample(self.xs), sources, spec, inverse=backward)
+            on_host = [each.cpu().numpy() for each in sampled]
+            wanted = self.rotate(reference, sample(self.xs), on_host, spec, inverse=backward)
             for actual, want in zip(sample(outputs), wanted, strict=True):
                 if exact:
                     error = _accuracy.share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))

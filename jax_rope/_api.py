@@ -170,4 +170,4 @@ def rotate_checked(
         lambda part: _checks.align_positions(jnp.asarray(part), layout, has_axes, trailing=int(given is None)),
         lambda table: jnp.asarray(table if has_axes else table[None]),
     )
-    return [_primitive.rotate(jnp.asarray(member), sources, rotation, backend) for member in members]
+    return _primitive.rotate([jnp.asarray(member) for member in members], sources, rotation, backend)

@@ -51,7 +51,7 @@ def array_obstacle(x: Any, tables: Sequence[Any], rotation: Rotation) -> Obstacl
         return Obstacle("the kernel needs static shapes")
     if x.shape[-1] > tiling.MAX_WIDTH:
         return Obstacle(f"the kernel takes heads of at most {tiling.MAX_WIDTH} channels")
-    if not tiling.pairs_per_vector(rotation, x.shape[-1], x.dtype.itemsize, tiling.Tuning()):
+    if not tiling.pairs_per_vector(rotation, x.shape[-1], x.dtype.itemsize, tiling.Tuning.of(rotation)):
         return Obstacle("the kernel loads an adjacent pair as one word, which needs an even head width")
     return None
 

@@ -59,8 +59,8 @@ def factors(by_axis: Sequence[Any], table: Frequencies, rotation: Rotation, dtyp
         if rotation.tables:
             (high,), (low,) = _parts([turns(1.0)], working)
             table = Frequencies(high, low, working(1), None)
-        angles = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
-        angles = [_angle(angle, table) for angle in angles]
+        sides = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
+        angles = [_angle(side, table) for side in sides]
         cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
     sin = sin[::-1] if rotation.adjoint else sin
     return [side * working(rotation.amplitude) for side in cos], [side * working(rotation.sin_scale) for side in sin]

@@ -1,5 +1,6 @@
 """The portable backend, in plain XLA."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,13 +23,17 @@ def rotate(x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotatio
     return jnp.concatenate(pieces, axis=-1).view(x.dtype)
 
 
-def part_from_tables(x: jax.Array, tables: tuple[jax.Array, ...], sources: Sources, rotation: Rotation) -> jax.Array:
-    """The part of the result that depends on `tables`, in a form that JAX can differentiate."""
-    sources = sources._replace(tables=tables)
-    rotated = _rotated_pieces(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
-    start = rotation.start(x.shape[-1])
-    padding = [(0, 0)] * (x.ndim - 1) + [(start, x.shape[-1] - start - 2 * rotation.pairs)]
-    return jnp.pad(jnp.concatenate(rotated, axis=-1), padding)
+def parts_from_tables(
+    xs: Sequence[jax.Array], sources: Sources, rotation: Rotation, tables: tuple[jax.Array, ...]
+) -> list[jax.Array]:
+    """The part of each result that depends on `tables`, in a form that JAX can differentiate."""
+    sources, parts = sources._replace(tables=tables), []
+    for x in xs:
+        rotated = _rotated_pieces(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
+        start = rotation.start(x.shape[-1])
+        padding = [(0, 0)] * (x.ndim - 1) + [(start, x.shape[-1] - start - 2 * rotation.pairs)]
+        parts.append(jnp.pad(jnp.concatenate(rotated, axis=-1), padding))
+    return parts
 
 
 def _rotated_pieces(x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotation) -> list[jax.Array]:

@@ -6,7 +6,8 @@ The backend is chosen during lowering, the first point at which the platform and
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,54 +22,57 @@ from jax_rope._sources import Positions, Sources
 from shared_specs._backends import Obstacle, choose_and_warn
 from shared_specs._rotation import Rotation
 
-_rotate_p = Primitive("rope_rotate")
+_rotate_p = Primitive("rope_rotate")  # Its operands are `count` members, then the sources' leaves.
+_rotate_p.multiple_results = True
+
+_Arrays = Sequence[jax.Array]
 
 
-def rotate(x: jax.Array, sources: Sources, rotation: Rotation, backend: str) -> jax.Array:
+def rotate(xs: _Arrays, sources: Sources, rotation: Rotation, backend: str) -> list[jax.Array]:
     if backend == _dispatch.INTERPRET:
-        _dispatch.require_interpretable(x, sources.tables, rotation)
-        return _interpreted(x, sources, rotation)
+        for x in xs:
+            _dispatch.require_interpretable(x, sources.tables, rotation)
+        return _interpreted(list(xs), sources, rotation)
 
-    def bind(x: jax.Array, sources: Sources) -> jax.Array:
-        out: jax.Array = _rotate_p.bind(x, *sources.leaves, rotation=rotation, backend=backend)
-        return out
+    def bind(xs: _Arrays, sources: Sources) -> list[jax.Array]:
+        return list(_rotate_p.bind(*xs, *sources.leaves, count=len(xs), rotation=rotation, backend=backend))
 
-    return _sharding.with_matching_types(bind, x, sources)
+    return _sharding.with_matching_types(bind, xs, sources) if xs else []
 
 
 def _kernel(
-    x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotation, interpret: bool = False
-) -> jax.Array:
+    xs: _Arrays, sources: Sources, table: Frequencies, rotation: Rotation, interpret: bool = False
+) -> list[jax.Array]:
     from jax_rope._kernels import rotate as kernel  # Slow to import, and impossible on an old JAX.
 
-    return kernel.rotate(x, sources, table, rotation, interpret=interpret)
+    return kernel.rotate(xs, sources, table, rotation, interpret=interpret)
 
 
 # The interpreter has side effects, which the primitive cannot hold.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _interpreted(x: jax.Array, sources: Sources, rotation: Rotation) -> jax.Array:
-    return _kernel(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation, interpret=True)
+def _interpreted(xs: _Arrays, sources: Sources, rotation: Rotation) -> list[jax.Array]:
+    return _kernel(xs, sources, _maths.frequencies(rotation, sources, jnp.float32), rotation, interpret=True)
 
 
-def _interpreted_forward(x: jax.Array, sources: Sources, rotation: Rotation) -> tuple[jax.Array, Any]:
-    return _interpreted(x, sources, rotation), (x if sources.tables else None, sources)
+def _interpreted_forward(xs: _Arrays, sources: Sources, rotation: Rotation) -> tuple[list[jax.Array], Any]:
+    return _interpreted(xs, sources, rotation), (xs if sources.tables else None, sources)
 
 
-def _interpreted_backward(rotation: Rotation, saved: Any, grad: jax.Array) -> tuple[jax.Array, Sources | None]:
-    x, sources = saved
-    x_grad = _interpreted(grad, sources, rotation.transposed)
+def _interpreted_backward(rotation: Rotation, saved: Any, grads: _Arrays) -> tuple[list[jax.Array], Sources | None]:
+    xs, sources = saved
+    x_grads = _interpreted(grads, sources, rotation.transposed)
     if not sources.tables:
-        return x_grad, None
-    _, back = jax.vjp(lambda tables: _native.part_from_tables(x, tables, sources, rotation), sources.tables)
-    return x_grad, Sources(back(grad)[0], sources.positions and Positions(None))
+        return x_grads, None
+    _, back = jax.vjp(functools.partial(_native.parts_from_tables, xs, sources, rotation), sources.tables)
+    return x_grads, Sources(back(grads)[0], sources.positions and Positions(None))
 
 
 _interpreted.defvjp(_interpreted_forward, _interpreted_backward)
 
 
-@functools.partial(jax.jit, static_argnames=("rotation", "backend"))
-def _compiled(*operands: jax.Array, rotation: Rotation, backend: str) -> Any:
-    return _rotate_p.bind(*operands, rotation=rotation, backend=backend)
+@functools.partial(jax.jit, static_argnames=("count", "rotation", "backend"))
+def _compiled(*operands: jax.Array, count: int, rotation: Rotation, backend: str) -> Any:
+    return _rotate_p.bind(*operands, count=count, rotation=rotation, backend=backend)
 
 
 def _eager(*operands: jax.Array, **params: Any) -> Any:
@@ -76,47 +80,56 @@ def _eager(*operands: jax.Array, **params: Any) -> Any:
         return _compiled(*operands, **params)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rotation: Rotation, backend: str) -> tuple[Any, Any]:
-    x, sources = primals[0], Sources.of(primals[1:], rotation)
-    table_tangents, terms = tangents[1 : 1 + rotation.tables], []
+def _on_chosen(function: Callable[[Any], Any], values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
+    """`values`, with the chosen ones put through `function` together."""
+    results = iter(function(list(itertools.compress(values, chosen))) if any(chosen) else ())
+    return [next(results) if choice else value for value, choice in zip(values, chosen, strict=True)]
+
+
+def _rotate_nonzero(values: Sequence[Any], sources: Sources, rotation: Rotation, backend: str) -> list[Any]:
+    nonzero = [not isinstance(value, ad.Zero) for value in values]
+    return _on_chosen(lambda xs: rotate(xs, sources, rotation, backend), values, nonzero)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int, rotation: Rotation, backend: str) -> Any:
+    xs, sources = primals[:count], Sources.of(primals[count:], rotation)
+    out_tangents = _rotate_nonzero(tangents[:count], sources, rotation, backend)
+    table_tangents = tangents[count : count + rotation.tables]
     if not all(isinstance(tangent, ad.Zero) for tangent in table_tangents):
-        _, term = jax.jvp(
-            lambda tables: _native.part_from_tables(x, tables, sources, rotation),
-            (sources.tables,),
-            (tuple(map(ad.instantiate_zeros, table_tangents)),),
-        )
-        terms.append(term)
-    if not (terms and isinstance(tangents[0], ad.Zero)):
-        terms.append(rotate(ad.instantiate_zeros(tangents[0]), sources, rotation, backend))
-    return rotate(x, sources, rotation, backend), functools.reduce(jnp.add, terms)
+        parts = functools.partial(_native.parts_from_tables, xs, sources, rotation)
+        _, terms = jax.jvp(parts, (sources.tables,), (tuple(map(ad.instantiate_zeros, table_tangents)),))
+        pairs = zip(out_tangents, terms, strict=True)
+        out_tangents = [term if isinstance(tangent, ad.Zero) else tangent + term for tangent, term in pairs]
+    return rotate(xs, sources, rotation, backend), out_tangents
 
 
-def _transpose(grad: Any, _: Any, *leaves: Any, rotation: Rotation, backend: str) -> list[Any]:
-    sources = Sources.of(leaves, rotation)
-    return [rotate(ad.instantiate_zeros(grad), sources, rotation.transposed, backend), *[None] * len(leaves)]
+def _transpose(grads: Sequence[Any], *operands: Any, count: int, rotation: Rotation, backend: str) -> list[Any]:
+    x_grads = _rotate_nonzero(grads, Sources.of(operands[count:], rotation), rotation.transposed, backend)
+    return [x_grads[index] if ad.is_undefined_primal(operand) else None for index, operand in enumerate(operands)]
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, rotation: Rotation, backend: str
-) -> tuple[Any, int | None]:
-    x, sources = operands[0], Sources.of(operands[1:], rotation)
-    if all(dim is None for dim in dims):
-        return rotate(x, sources, rotation, backend), None
-
-    def at_front(operand: Any, dim: int | None) -> Any:
-        return batching.bdim_at_front(operand, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, count: int, rotation: Rotation, backend: str
+) -> tuple[list[jax.Array], list[int | None]]:
+    def at_front(pair: tuple[Any, int | None]) -> Any:
+        return batching.bdim_at_front(*pair, axis.size, mesh_axis=axis.explicit_mesh_axis)
 
     def after_axes(pair: tuple[Any, int | None]) -> Any:
-        return jnp.swapaxes(at_front(*pair), 0, 1)
+        return jnp.swapaxes(at_front(pair), 0, 1)
 
-    pairs = Sources.of(list(zip(operands[1:], dims[1:], strict=True)), rotation)
-    if all(dim is None for dim in dims[1:]):
-        sources = sources.map(lambda part: part[:, None])
-    elif all(dim is None for _, dim in pairs.tables):
-        sources = pairs.map(after_axes, lambda pair: pair[0])
+    pairs = list(zip(operands, dims, strict=True))
+    if all(dim is None for dim in dims[count:]):
+        shared, mapped = Sources.of(operands[count:], rotation), [dim is not None for dim in dims[:count]]
+        xs = _on_chosen(lambda xs: rotate(xs, shared, rotation, backend), operands[:count], [not m for m in mapped])
+        xs = [at_front(pair) if is_mapped else x for x, pair, is_mapped in zip(xs, pairs, mapped, strict=False)]
+        outs = _on_chosen(lambda xs: rotate(xs, shared.map(lambda part: part[:, None]), rotation, backend), xs, mapped)
+        return outs, [0 if is_mapped else None for is_mapped in mapped]
+    sources = Sources.of(pairs[count:], rotation)
+    if all(dim is None for _, dim in sources.tables):
+        sources = sources.map(after_axes, lambda pair: pair[0])
     else:
-        sources = _with_stacked_rows(pairs.map(after_axes, after_axes))
-    return rotate(at_front(x, dims[0]), sources, rotation, backend), 0
+        sources = _with_stacked_rows(sources.map(after_axes, after_axes))
+    return rotate([at_front(pair) for pair in pairs[:count]], sources, rotation, backend), [0] * count
 
 
 def _with_stacked_rows(sources: Sources) -> Sources:
@@ -129,31 +142,48 @@ def _with_stacked_rows(sources: Sources) -> Sources:
     return Sources(tables, Positions(jnp.where((rows >= 0) & (rows < count), moved, -1)))
 
 
-def _lower(ctx: Any, *operands: Any, platform: str, rotation: Rotation, backend: str) -> Any:
-    aval = ctx.avals_in[0]
+def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotation, backend: str) -> Any:
+    aval, tables = ctx.avals_in[0], ctx.avals_in[count : count + rotation.tables]
     local = _compat.device_count(ctx) == 1 or AxisType.Manual in aval.sharding.mesh.axis_types
-    obstacle = _dispatch.obstacle(aval, ctx.avals_in[1 : 1 + rotation.tables], rotation, platform)
-    if obstacle is None and not local and _compat.is_export(ctx):
-        obstacle = Obstacle("the kernel cannot be exported for several devices outside shard_map")
-    use_kernel = choose_and_warn(backend, _dispatch.KERNEL, _dispatch.PORTABLE, obstacle) == _dispatch.KERNEL
 
-    def run(x: jax.Array, *leaves: jax.Array) -> jax.Array:
-        sources = Sources.of(leaves, rotation)
-        table = _maths.frequencies(rotation, sources, x.dtype)
-        if not use_kernel:
-            return _native.rotate(x, sources, table, rotation)
-        kernel = functools.partial(_kernel, rotation=rotation)
-        return kernel(x, sources, table) if local else _sharding.on_each_shard(kernel, x, sources, table)
+    def uses_kernel(member: Any) -> bool:
+        obstacle = _dispatch.obstacle(member, tables, rotation, platform)
+        if obstacle is None and not local and _compat.is_export(ctx):
+            obstacle = Obstacle("the kernel cannot be exported for several devices outside shard_map")
+        return choose_and_warn(backend, _dispatch.KERNEL, _dispatch.PORTABLE, obstacle) == _dispatch.KERNEL
 
-    if local and (use_kernel or aval.manual_axis_type.varying):
+    chosen = [uses_kernel(member) for member in ctx.avals_in[:count]]
+
+    def run(*operands: jax.Array) -> list[jax.Array]:
+        sources = Sources.of(operands[count:], rotation)
+        table, kernel = (
+            _maths.frequencies(rotation, sources, jnp.float32),
+            functools.partial(_kernel, rotation=rotation),
+        )
+
+        def fused(xs: _Arrays) -> list[jax.Array]:
+            # Members may be sharded differently, and then each needs its own share of the sources.
+            return (
+                kernel(xs, sources, table)
+                if local
+                else [_sharding.on_each_shard(kernel, x, sources, table) for x in xs]
+            )
+
+        pairs = zip(_on_chosen(fused, operands[:count], chosen), chosen, strict=True)
+        return [
+            x if done else _native.rotate(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
+            for x, done in pairs
+        ]
+
+    if local and (any(chosen) or aval.manual_axis_type.varying):
         # Only the shapes matter on one device, and constants would not match the operands' mesh types.
         bare = [jax.core.ShapedArray(operand.shape, operand.dtype) for operand in ctx.avals_in]
-        ctx = ctx.replace(avals_in=bare, avals_out=bare[:1])
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+        ctx = ctx.replace(avals_in=bare, avals_out=bare[:count])
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 _rotate_p.def_impl(_eager)
-_rotate_p.def_abstract_eval(lambda x, *_, **__: x)
+_rotate_p.def_abstract_eval(lambda *operands, count, **_: operands[:count])
 ad.primitive_jvps[_rotate_p] = _jvp
 ad.primitive_transposes[_rotate_p] = _transpose
 batching.fancy_primitive_batchers[_rotate_p] = _batch

@@ -1,6 +1,6 @@
 """Running a kernel on each device's own shard. Tokens and heads are independent, so nothing is communicated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,17 +25,24 @@ def _like(x: jax.Array, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(jax.typeof(x).sharding.mesh, spec)
 
 
-def with_matching_types(rotate: Callable[[jax.Array, Sources], jax.Array], x: jax.Array, sources: Sources) -> jax.Array:
-    """Calls `rotate` with operands whose types agree on Manual and Explicit mesh axes."""
-    varying = frozenset().union(*(jax.typeof(part).manual_axis_type.varying for part in (x, *sources.leaves)))
+def with_matching_types(
+    rotate: Callable[[Sequence[jax.Array], Sources], list[jax.Array]], xs: Sequence[jax.Array], sources: Sources
+) -> list[jax.Array]:
+    """Calls `rotate` with operands whose types agree on Manual and Explicit mesh axes, on all members if it can."""
+    explicit = any(any(jax.typeof(part).sharding.spec) for part in (*xs, *sources.leaves))
+    kinds = {(jax.typeof(x).manual_axis_type.varying, jax.typeof(x).sharding.mesh) for x in xs}
+    if len(xs) > 1 and (explicit or len(kinds) > 1):
+        return [with_matching_types(rotate, [x], sources)[0] for x in xs]
+    varying = frozenset().union(*(jax.typeof(part).manual_axis_type.varying for part in (*xs, *sources.leaves)))
 
     def vary(part: jax.Array) -> jax.Array:
         missing = tuple(varying - jax.typeof(part).manual_axis_type.varying)
         return jax.lax.pcast(part, missing, to="varying") if missing else part
 
-    x, sources = vary(x), sources.map(vary, vary)
-    if not any(any(jax.typeof(part).sharding.spec) for part in (x, *sources.leaves)):
-        return rotate(x, sources)
+    xs, sources = [vary(x) for x in xs], sources.map(vary, vary)
+    if not explicit:
+        return rotate(xs, sources)
+    (x,) = xs
     arrives = jax.typeof(x).sharding.spec
     on_mesh = next(part for part in (x, *sources.leaves) if not jax.typeof(part).sharding.mesh.empty)
     x_spec, position_spec = _specs(arrives, x, sources)
@@ -43,11 +50,16 @@ def with_matching_types(rotate: Callable[[jax.Array, Sources], jax.Array], x: ja
         lambda part: jax.sharding.reshard(part, _like(on_mesh, position_spec)),
         lambda table: jax.sharding.reshard(table, _like(on_mesh, PartitionSpec())),
     )
-    out = rotate(jax.sharding.reshard(x, _like(on_mesh, x_spec)), sources)
-    return jax.sharding.reshard(out, _like(on_mesh, arrives))
+    (out,) = rotate([jax.sharding.reshard(x, _like(on_mesh, x_spec))], sources)
+    return [jax.sharding.reshard(out, _like(on_mesh, arrives))]
 
 
-def on_each_shard(local: Local, x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
+def on_each_shard(
+    kernel: Callable[..., list[jax.Array]], x: jax.Array, sources: Sources, table: Frequencies
+) -> jax.Array:
+    def local(x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
+        return kernel([x], sources, table)[0]
+
     sharding = jax.typeof(x).sharding
     if AxisType.Explicit not in sharding.mesh.axis_types:
         return _partitioned_by_compiler(local, x, sources, table)

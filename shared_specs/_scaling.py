@@ -36,7 +36,7 @@ class Scaling(abc.ABC):
     def _frequencies(self, rotary_dim: int, theta: float, length: int) -> list[float]:
         """One frequency per pair. Only rules with `_needs_length` read `length`."""
 
-    def _amplitude(self) -> float:
+    def _amplitude(self, length: int) -> float:
         return 1.0
 
 
@@ -117,7 +117,7 @@ class Yarn(Scaling):
         unscaled = geometric(rotary_dim, theta)
         return [_stretched(frequency, self.factor, (pair - low) / span) for pair, frequency in enumerate(unscaled)]
 
-    def _amplitude(self) -> float:
+    def _amplitude(self, length: int) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
         slope = 0.1 * math.log(max(self.factor, 1.0))
@@ -130,8 +130,8 @@ class Yarn(Scaling):
 class LongRope(Scaling):
     """Divides each pair by its own factor, from one list within the original context and another beyond it.
 
-    Needs `RopeSpec.at_length`. The amplitude comes from the first that is given of `attention_factor`,
-    `factor` and `max_position_embeddings`.
+    Needs `RopeSpec.at_length`. The amplitude comes from the first that is given of `short_mscale` with
+    `long_mscale`, `attention_factor`, `factor` and `max_position_embeddings`.
     """
 
     short_factor: Sequence[float]
@@ -141,6 +141,8 @@ class LongRope(Scaling):
     factor: float | None = None
     attention_factor: float | None = None
     max_position_embeddings: int | None = None
+    short_mscale: float | None = None
+    long_mscale: float | None = None
 
     _needs_length = True
 
@@ -148,10 +150,12 @@ class LongRope(Scaling):
         for name in ("short_factor", "long_factor"):
             store(self, **{name: tuple(positive(name, value) for value in entries(name, getattr(self, name)))})
         _store_length(self, "original_max_position_embeddings")
-        _store_positive(self, "factor", "attention_factor", optional=True)
+        _store_positive(self, "factor", "attention_factor", "short_mscale", "long_mscale", optional=True)
+        if (self.short_mscale is None) != (self.long_mscale is None):
+            raise ValueError("short_mscale and long_mscale go together; pass both or neither")
         if self.max_position_embeddings is not None:
             _store_length(self, "max_position_embeddings")
-        self._amplitude()
+        self._amplitude(1)
 
     def _frequencies(self, rotary_dim: int, theta: float, length: int) -> list[float]:
         if not len(self.short_factor) == len(self.long_factor) == rotary_dim // 2:
@@ -162,7 +166,9 @@ class LongRope(Scaling):
         factors = self.long_factor if length > self.original_max_position_embeddings else self.short_factor
         return [frequency / factor for frequency, factor in zip(geometric(rotary_dim, theta), factors, strict=True)]
 
-    def _amplitude(self) -> float:
+    def _amplitude(self, length: int) -> float:
+        if self.short_mscale is not None and self.long_mscale is not None:
+            return self.long_mscale if length > self.original_max_position_embeddings else self.short_mscale
         if self.attention_factor is not None:
             return self.attention_factor
         if self.factor is not None:

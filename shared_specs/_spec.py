@@ -83,6 +83,23 @@ class RopeSpec:
         frequencies = [value for dim in dims for value in geometric(dim, positive("theta", theta))]
         return cls(sum(dims), theta, axes=mrope_axes([dim // 2 for dim in dims]), frequencies=frequencies, **options)
 
+    @classmethod
+    def from_hf(cls, config: Any, *, layer_type: str | None = None, pairing: str | None = None) -> "RopeSpec":
+        """The spec of a Hugging Face model. What is ambiguous, malformed or unknown raises, and names the key.
+
+        Args:
+            config: A config object, a dict, or the path of a `config.json` or of its folder. Of a multimodal
+                config, the language model is read.
+            layer_type: Needed if the config has a rule for each type of layer. `"vision"` reads the vision tower.
+            pairing: Needed if the model type is unknown. It overrides a known model's own.
+        """
+        from shared_specs._hf import files, reader, section  # They build on this class.
+
+        if layer_type is not None and not isinstance(layer_type, str):
+            raise TypeError(f"layer_type must be a string such as 'full_attention', got {layer_type!r}")
+        pairing = None if pairing is None else choice("pairing", pairing, PAIRINGS)
+        return reader.read(section.Section(files.load(config)), layer_type, pairing)
+
     @property
     def inv_freq(self) -> npt.NDArray[np.float64]:
         """Radians per position of each pair, after scaling."""
@@ -92,16 +109,14 @@ class RopeSpec:
     @property
     def attention_factor(self) -> float:
         """What multiplies cos and sin: `amplitude` times the scaling rule's own factor."""
-        return self.amplitude if self.scaling is None else self.amplitude * self.scaling._amplitude()
+        return self._amplitude(length=1)
 
     def at_length(self, n: int) -> "RopeSpec":
         """Fixes dynamic NTK or LongRoPE for a largest position of `n - 1`. Any other spec returns itself."""
         n = integer("n", n, least=0)
         if not self._needs_length:
             return self
-        return dataclasses.replace(
-            self, scaling=None, frequencies=self._frequencies(n), amplitude=self.attention_factor
-        )
+        return dataclasses.replace(self, scaling=None, frequencies=self._frequencies(n), amplitude=self._amplitude(n))
 
     @property
     def _needs_length(self) -> bool:
@@ -113,6 +128,9 @@ class RopeSpec:
                 f"spec has {type(self.scaling).__name__} scaling, whose frequencies depend on the sequence length; "
                 "use spec.at_length(largest position + 1)"
             )
+
+    def _amplitude(self, length: int) -> float:
+        return self.amplitude if self.scaling is None else self.amplitude * self.scaling._amplitude(length)
 
     def _frequencies(self, length: int) -> tuple[float, ...]:
         if self.frequencies is not None:

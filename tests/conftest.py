@@ -12,10 +12,13 @@ if not GPU:
 
 pytest.register_assert_rewrite("tests.backends")
 
+_EXTRAS = {"megatron": "megatron-core", "maxtext": "maxtext", "download": "a model from the Hugging Face Hub"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--only", choices=["jax", "torch"], help="test with one framework, if the other is not installed")
-    parser.addoption("--megatron", action="store_true", help="also test against megatron-core")
+    for name, what in _EXTRAS.items():
+        parser.addoption(f"--{name}", action="store_true", help=f"also test against {what}")
 
 
 def _absent_framework(config):
@@ -32,8 +35,7 @@ def pytest_collection_modifyitems(config, items):
     unwanted = {_absent_framework(config)}
     if not GPU:
         unwanted.add("gpu")
-    if not config.getoption("megatron"):
-        unwanted.add("megatron")
+    unwanted |= {name for name in _EXTRAS if not config.getoption(name)}
     if "jax" in unwanted or [int(part) for part in importlib.metadata.version("jax").split(".")[:3]] < [0, 11, 2]:
         unwanted.add("mosaic")
     left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]

@@ -208,3 +208,8 @@ def test_a_named_kernel_raises_where_it_cannot_run(backend):
     for call in (backend.package.apply, backend.package.explain):
         with pytest.raises(UnsupportedError, match="at most"):
             call(x, spec, [0], backend=backend.name)
+
+
+@kernels
+def test_members_whose_blocks_do_not_divide_into_equal_turns(backend):
+    check_forward(backend, [noise(1, 67, 3, 1024), noise(1, 67, 1, 1024)], RopeSpec(16), np.arange(67, dtype=np.int32))

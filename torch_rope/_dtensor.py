@@ -40,7 +40,7 @@ def rotate(
         raise ValueError("autograd cannot follow inplace=True on a DTensor; use inplace=False")
 
     # With rows, every rank needs all of a table.
-    table_splits = [None] * mesh.ndim if len(sources) > tables else splits[0]
+    table_splits = [None if len(sources) > tables else split for split in splits[0]]
     local = [_local_tokens(table, 1, mesh, table_splits, has_axes) for table in sources[:tables]]
     local += [_local_tokens(positions, 0, mesh, splits[0], has_axes) for positions in sources[tables:]]
     outs = _entry.rotate([x.to_local() for x in xs], local, key, layout, backend, inplace)

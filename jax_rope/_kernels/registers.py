@@ -41,12 +41,12 @@ class Tile:
 
     @property
     def layout(self) -> Any:
-        # Threads go to the channels first, so accesses coalesce. Those left over repeat the others' work.
+        # Threads go to the channels first, so accesses coalesce, and to the heads last, so one thread's angles
+        # serve several. Those left over repeat the others' work.
         sizes = (*self.tiling.block, self.channels // self.per_vector)
         token_dim = self.tiling.token_dim
-        order = (2, 1 - token_dim, token_dim) if self.tiling.tuning.heads_first else (2, token_dim, 1 - token_dim)
         threads, spare = [1, 1, 1], THREADS
-        for dim in order:
+        for dim in (2, token_dim, 1 - token_dim):
             threads[dim] = math.gcd(sizes[dim], spare)
             spare //= threads[dim]
         lanes, spare_lanes = [1, 1, 1], _WARP

@@ -1,6 +1,8 @@
 """The rotation kernel. Data goes straight from global memory to registers and back."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,23 +26,37 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 )
 
 
-def _block_indices(tiling: Tiling) -> list[Any]:
+_BLOCKS_PER_TURN = 32  # of the smallest member. Rounding the others' shares up then idles few blocks.
+
+
+def _divmod(index: Any, size: int) -> tuple[Any, Any]:
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def _block_indices(rest: Any, tiling: Tiling) -> list[Any]:
     """This block's index into each dimension of x but the channels. A flat grid has no 65,535 limit."""
-    rest = lax.axis_index("block")
     at: list[Any] = []
     for blocks in reversed(tiling.grid):
-        at.insert(0, lax.rem(rest, jnp.int32(blocks)))
-        rest = lax.div(rest, jnp.int32(blocks))
+        rest, index = _divmod(rest, blocks)
+        at.insert(0, index)
     # There are no masked accesses, so a short last block moves back and repeats some of its neighbour's work.
     for dim, block in zip((-2, -1), tiling.block, strict=True):
         at[dim] = pl.ds(lax.min(at[dim] * block, jnp.int32(tiling.shape[dim] - block)), block)
     return at
 
 
-def _kernel(
-    x: Any, sources: Sources, table: Frequencies, out: Any, *, rotation: Rotation, tiling: Tiling, interpret: bool
+def _rotate_block(
+    x: Any,
+    sources: Sources,
+    table: Frequencies,
+    out: Any,
+    block: Any,
+    rotation: Rotation,
+    tiling: Tiling,
+    tuning: Tuning,
+    interpret: bool,
 ) -> None:
-    at = _block_indices(tiling)
+    at = _block_indices(block, tiling)
     tokens = [index for index, varies in zip(at, tiling.varies, strict=True) if varies]
     width, itemsize = x.shape[-1], x.dtype.itemsize
     start, kept_start = rotation.start(width), rotation.kept_start()
@@ -50,7 +66,7 @@ def _kernel(
     def window(ref: Any, first: int, size: int) -> Any:
         return ref.at[(*at, pl.ds(first, size))]
 
-    per_vector = pairs_per_vector(rotation, width, itemsize, tiling.tuning)
+    per_vector = pairs_per_vector(rotation, width, itemsize, tuning)
     for first, size in runs(rotation.pairs):
         tile = make_tile(tiling, size, per_vector)
         adjacent, halves = start + 2 * first, (start + first, start + first + rotation.pairs)
@@ -74,32 +90,48 @@ def _kernel(
 
 
 def rotate(
-    x: jax.Array,
+    xs: Sequence[jax.Array],
     sources: Sources,
     table: Frequencies,
     rotation: Rotation,
     *,
     interpret: bool = False,
     tuning: Tuning | None = None,
-) -> jax.Array:
-    if x.size == 0:
-        return x
+) -> list[jax.Array]:
+    """Rotates all of `xs` in one launch."""
+    members, tuning = [x for x in xs if x.size], tuning or Tuning.of(rotation)
+    if not members:
+        return list(xs)
     picks_rows = bool(sources.tables and sources.positions)
-    tiling = choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning or Tuning())
-    merged = x.reshape(*tiling.shape, x.shape[-1])
-    sources = sources.map(lambda part: part.reshape(-1, *tiling.position_shape, *part.shape[x.ndim :]))
-    operands, structure = jax.tree.flatten((merged, sources, table))
+    tilings = [choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning) for x in members]
+    merged = [_merged(x, sources, tiling) for x, tiling in zip(members, tilings, strict=True)]
+    operands, structure = jax.tree.flatten((merged, table))
+    # The members take turns, so a table's rows are still in the cache when the next one needs them.
+    turns = max(1, min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN)
+    shares = [-(-tiling.blocks // turns) for tiling in tilings]
 
     def rope_rotate(*refs: Any) -> None:
-        x, sources, table = jax.tree.unflatten(structure, refs[:-1])
-        _kernel(x, sources, table, refs[-1], rotation=rotation, tiling=tiling, interpret=interpret)
+        inputs, table = jax.tree.unflatten(structure, refs[: len(operands)])
+        turn, slot = _divmod(lax.axis_index("block"), sum(shares))
+        for (x, sources), out, tiling, share in zip(inputs, refs[len(operands) :], tilings, shares, strict=True):
+            block = turn * share + slot
+            pl.when((slot >= 0) & (slot < share) & (block < tiling.blocks))(
+                functools.partial(_rotate_block, x, sources, table, out, block, rotation, tiling, tuning, interpret)
+            )
+            slot -= share
 
-    out = plgpu.kernel(
+    outs = plgpu.kernel(
         rope_rotate,
-        out_type=jax.ShapeDtypeStruct(merged.shape, x.dtype),
-        grid=(math.prod(tiling.grid),),
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in merged],
+        grid=(turns * sum(shares),),
         grid_names=("block",),
         compiler_params=_COMPILER_PARAMS,
         interpret=_compat.interpreter_params() if interpret else None,
     )(*map(jnp.asarray, operands))
-    return out.reshape(x.shape)
+    remaining = iter(outs)
+    return [next(remaining).reshape(x.shape) if x.size else x for x in xs]
+
+
+def _merged(x: jax.Array, sources: Sources, tiling: Tiling) -> tuple[jax.Array, Sources]:
+    sources = sources.map(lambda part: part.reshape(-1, *tiling.position_shape, *part.shape[x.ndim :]))
+    return x.reshape(*tiling.shape, x.shape[-1]), sources

@@ -19,7 +19,11 @@ class Tuning:
     block_bytes: int = 4096
     vector_bytes: int = 16
     max_heads: int = 64
-    heads_first: bool = True
+
+    @classmethod
+    def of(cls, rotation: Rotation) -> "Tuning":
+        """With tables each thread takes four heads, which share its table loads and trigonometry."""
+        return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls()
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,6 @@ class Tiling:
     shape: tuple[int, ...]  # x without its channels, after merging dimensions
     varies: tuple[bool, ...]  # whether positions vary along each
     block: tuple[int, int]
-    tuning: Tuning
 
     @property
     def token_dim(self) -> int:
@@ -46,6 +49,10 @@ class Tiling:
     def grid(self) -> tuple[int, ...]:
         blocks = (-(-size // block) for size, block in zip(self.shape[-2:], self.block, strict=True))
         return (*self.shape[:-2], *blocks)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
 
 
 def _merge(shape: Sequence[int], position_shape: Sequence[int]) -> list[tuple[int, bool]]:
@@ -78,7 +85,7 @@ def choose_tiling(
     if tokens_first and block_tokens * heads * width > 2**31:
         block_tokens = 1
     block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
-    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block, tuning)
+    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block)
 
 
 def runs(count: int) -> list[tuple[int, int]]:

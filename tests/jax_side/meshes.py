@@ -52,7 +52,7 @@ def kernel_shapes():
     with mock.patch.object(_primitive, "_kernel", wraps=_primitive._kernel) as kernel:
         shapes = []
         yield shapes
-        shapes += [call.args[0].shape for call in kernel.call_args_list]
+        shapes += [x.shape for call in kernel.call_args_list for x in call.args[0]]
 
 
 def assert_shards(array, exact, spec):

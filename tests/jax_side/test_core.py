@@ -115,7 +115,7 @@ def test_what_the_kernel_cannot_lower_goes_to_xla_with_one_warning(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CASES)
 def test_every_case_lowers_to_the_kernel(name, dtype):
-    assert kernels_in_gradient(CASES[name], dtype) >= 2
+    assert kernels_in_gradient(CASES[name], dtype) == 2
 
 
 @pytest.mark.mosaic

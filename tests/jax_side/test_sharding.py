@@ -28,7 +28,9 @@ def cpu_mesh(*axis_types):
 def backend(request, monkeypatch):
     """A CPU cannot run the kernel, so XLA computes each shard and all the partitioning around it is real."""
     monkeypatch.setattr(_dispatch, "device_obstacle", lambda platform: None)
-    monkeypatch.setattr(_primitive, "_kernel", _native.rotate)
+    monkeypatch.setattr(
+        _primitive, "_kernel", lambda xs, *rest, rotation: [_native.rotate(x, *rest, rotation) for x in xs]
+    )
     yield request.param
     jax.clear_caches()
 

@@ -122,3 +122,19 @@ def test_the_module():
     q, k = nnx.jit(lambda module, x: module((x, x), POSITIONS))(nnx.merge(*nnx.split(module)), X)
     assert_rotated(q, X)
     assert_rotated(k, X)
+
+
+def test_members_are_mapped_and_differentiated_one_by_one(backend):
+    q, k, positions = noise(3, 1, 4, 2, 12), noise(1, 4, 1, 12, seed=1), jnp.arange(4)
+
+    def rotate(*members):
+        return jax_rope.apply(members, SPEC, positions, backend=backend)
+
+    mapped_q, same_k = jax.vmap(rotate, (0, None), (0, None))(q, k)
+    np.testing.assert_array_equal(mapped_q[2], rotate(q[2])[0])
+    np.testing.assert_array_equal(same_k, rotate(k)[0])
+    alone = jax.grad(lambda k: (rotate(k)[0] ** 2).sum())(k)
+    np.testing.assert_array_equal(jax.grad(lambda k: (rotate(q[0], k)[1] ** 2).sum())(k), alone)
+    both = jax.grad(lambda q, k: (rotate(q, k)[1] ** 2).sum(), (0, 1))(q[0], k)
+    np.testing.assert_array_equal(both[1], alone)
+    assert not both[0].any()

@@ -1,0 +1,1 @@
+"""Reading Hugging Face configs, without importing transformers."""

@@ -1,0 +1,1 @@
+"""Drop-ins for `megatron` and `transformers`. Import the one that you need."""

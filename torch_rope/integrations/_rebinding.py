@@ -1,0 +1,159 @@
+"""Makes one module call other global functions than the rest of its class does.
+
+The module gets a subclass whose methods are copies with some global names changed, and the replacements go into the
+same globals under those new names. Nothing that other modules see changes, and `torch.compile` sees ordinary code.
+"""
+
+import dis
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+_ORIGINAL = "_rope_kernels_original"
+
+
+class Rewrite:
+    """Copies of the methods of `cls` that reach a global whose name matches `wanted`, directly or through helpers.
+
+    `replace` returns such a global's replacement, or the reason why it has none.
+    """
+
+    def __init__(self, cls: type, wanted: re.Pattern[str], replace: Callable[[Any], Callable[..., Any] | str]) -> None:
+        self.replaced: set[str] = set()
+        self.skipped: dict[str, str] = {}
+        self._wanted, self._replace = wanted, replace
+        self._copies: dict[FunctionType, FunctionType] = {}
+        self.methods: dict[str, Any] = {}
+        for name in set(dir(cls)) - set(dir(torch.nn.Module)) | {"forward"}:
+            member = inspect.getattr_static(cls, name)
+            function = member.__func__ if isinstance(member, staticmethod) else member
+            if not isinstance(function, FunctionType):
+                continue
+            if (copy := self._copy(function)) is not function:
+                self.methods[name] = copy if function is member else staticmethod(copy)
+            elif wanted.search(name):
+                self.skipped[f"{function.__module__}.{function.__qualname__}"] = (
+                    "it is a method, which cannot be probed"
+                )
+
+    def _copy(self, function: FunctionType) -> FunctionType:
+        if function in self._copies:
+            return self._copies[function]
+        self._copies[function] = function  # A function may reach itself.
+        namespace, renames = function.__globals__, {}
+        for name in {name for code in _nested(function.__code__) for name in code.co_names} & namespace.keys():
+            if (new := self._new_global(function, name)) is not namespace[name]:
+                renames[name] = f"_rope_kernels_{name}_{id(new):x}"
+                namespace[renames[name]] = new
+        # A decorator holds the real method in its closure.
+        closure = [self._new_cell(cell) for cell in function.__closure__ or ()]
+        if renames or any(new is not old for new, old in zip(closure, function.__closure__ or (), strict=True)):
+            code = _renamed(function.__code__, renames)
+            copy = FunctionType(code, namespace, function.__name__, function.__defaults__, tuple(closure))
+            for attribute in ("__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__"):
+                setattr(copy, attribute, getattr(function, attribute))
+            vars(copy).update(vars(function))
+            self._copies[function] = copy
+        return self._copies[function]
+
+    def _new_global(self, caller: FunctionType, name: str) -> Any:
+        value, label = caller.__globals__[name], f"{caller.__globals__.get('__name__')}.{name}"
+        is_helper = isinstance(value, FunctionType) and value.__globals__ is caller.__globals__
+        new, reason = value, None
+        if self._wanted.search(name) and callable(value):
+            found = self._replace(value)
+            new, reason = (value, found) if isinstance(found, str) else (found, None)
+        probed = new is not value
+        if is_helper and not probed:
+            new = self._copy(value)
+        if new is not value and not _only_loaded_as_global(caller.__code__, name):
+            new, reason = value, f"{caller.__qualname__} also has an attribute of that name"
+        if new is value and reason is not None:
+            self.skipped[label] = reason
+        elif probed:
+            self.replaced.add(label)
+        return new
+
+    def _new_cell(self, cell: CellType) -> CellType:
+        try:
+            value = cell.cell_contents
+        except ValueError:  # The cell is empty.
+            return cell
+        return (
+            CellType(self._copy(value)) if isinstance(value, FunctionType) and self._copy(value) is not value else cell
+        )
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _only_loaded_as_global(code: CodeType, name: str) -> bool:
+    """Globals and attributes share one table of names."""
+    uses = (use for each in _nested(code) for use in dis.get_instructions(each) if use.opcode in dis.hasname)
+    return {use.opname for use in uses if use.argval == name} == {"LOAD_GLOBAL"}
+
+
+def _renamed(code: CodeType, renames: dict[str, str]) -> CodeType:
+    return code.replace(
+        co_names=tuple(renames.get(name, name) for name in code.co_names),
+        co_consts=tuple(_renamed(each, renames) if isinstance(each, CodeType) else each for each in code.co_consts),
+    )
+
+
+def original_class(module: torch.nn.Module) -> type:
+    return getattr(type(module), _ORIGINAL, type(module))
+
+
+_subclasses: dict[tuple[type, frozenset[Any]], type] = {}  # Layers share one, and so share compiled code.
+
+
+def install(module: torch.nn.Module, methods: dict[str, Any]) -> None:
+    uninstall(module)
+    if not methods:
+        return
+    cls = type(module)
+
+    def as_original(self: torch.nn.Module, _: int) -> tuple[Any, ...]:
+        """Copies and pickles are not patched, so they load without this package."""
+        return object.__new__, (cls,), self.__getstate__()
+
+    key = cls, frozenset(methods.items())
+    if key not in _subclasses:
+        members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__reduce_ex__": as_original}
+        _subclasses[key] = type(cls.__name__, (cls,), {**members, **methods, _ORIGINAL: cls})
+    module.__class__ = _subclasses[key]
+    _rebind_saved_methods(module, cls, type(module))
+
+
+def uninstall(module: torch.nn.Module) -> None:
+    for cls in type(module).__mro__:
+        if _ORIGINAL in vars(cls):
+            original = vars(cls)[_ORIGINAL]
+            if type(module) is cls:
+                module.__class__ = original
+            else:  # FSDP and parametrizations put a class of their own on top.
+                above = type(module).__mro__[type(module).__mro__.index(cls) - 1 :: -1]
+                (child,) = (each for each in above if cls in each.__bases__)
+                child.__bases__ = tuple(original if base is cls else base for base in child.__bases__)
+            _rebind_saved_methods(module, cls, original)
+            return
+
+
+def _rebind_saved_methods(module: torch.nn.Module, old: type, new: type) -> None:
+    """accelerate's hooks keep the bound `forward` on the instance."""
+    # Compiled code checks a module's class again only after a change to its attributes.
+    vars(module)[_ORIGINAL] = None
+    del vars(module)[_ORIGINAL]
+    for attribute, value in vars(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            name = value.__func__.__name__
+            if value.__func__ is getattr(old, name, None):
+                vars(module)[attribute] = MethodType(getattr(new, name), module)
