@@ -36,7 +36,8 @@ def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Call
         launch._cached_plan.cache_clear()
         _repeats._launchers.clear()
         work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
-    launcher = functools.partial(launch.plan, *plan.call_args.args[:-1])(tuning)
+    arguments: Any = (*plan.call_args.args[:-1], tuning)
+    launcher = launch.plan(*arguments)
 
     def call() -> tuple[torch.Tensor, ...]:
         outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)

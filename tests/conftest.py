@@ -12,7 +12,12 @@ if not GPU:
 
 pytest.register_assert_rewrite("tests.backends")
 
-_EXTRAS = {"megatron": "megatron-core", "maxtext": "maxtext", "download": "a model from the Hugging Face Hub"}
+_EXTRAS = {
+    "megatron": "megatron-core",
+    "maxtext": "maxtext",
+    "peers": "the libraries of docs/migration.md",
+    "download": "a model from the Hugging Face Hub",
+}
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,11 @@ from tests.machine import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{index}")
+    pytest.param(
+        code,
+        id=f"{page.name}-{index}",
+        marks=[pytest.mark.megatron] * ("import megatron" in code or "from megatron" in code),
+    )
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
 ]
