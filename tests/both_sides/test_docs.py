@@ -1,7 +1,9 @@
+import json
 import re
 
 import pytest
 
+from benchmarks import report
 from tests.machine import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,3 +21,8 @@ SNIPPETS = [
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_snippet_runs(code):
     exec(code, {"__name__": "snippet"})
+
+
+def test_the_benchmark_page_shows_the_stored_run():
+    run = json.loads((ROOT / "benchmarks/results.json").read_text(encoding="utf-8"))
+    assert report.tables(run) in (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
