@@ -24,10 +24,12 @@ def rotate(x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotatio
 
 
 def parts_from_tables(
-    xs: Sequence[jax.Array], sources: Sources, rotation: Rotation, tables: tuple[jax.Array, ...]
+    xs: Sequence[jax.Array], sources: Sources, rotation: Rotation, tables: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """The part of each result that depends on `tables`, in a form that JAX can differentiate."""
-    sources, parts = sources._replace(tables=tables), []
+    # Widened before rows are picked, so that a row's gradient is not summed in 16 bits.
+    wide = tuple(table.astype(jnp.float32) if table.dtype.itemsize < 4 else table for table in tables)
+    sources, parts = sources._replace(tables=wide), []
     for x in xs:
         rotated = _rotated_pieces(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
         start = rotation.start(x.shape[-1])
@@ -60,7 +62,7 @@ def _on_axis(sources: Sources, axis: int, rotation: Rotation) -> Any:
 
 
 def _pick(table: jax.Array, rows: jax.Array) -> jax.Array:
-    if not len(table):  # Then there are no tokens either.
+    if table.shape[0] == 0:  # Then there are no tokens either.
         return jnp.zeros((*rows.shape, table.shape[-1]), table.dtype)
     # An Explicit mesh asks where a gather's result goes: where the rows are.
     sharding = jax.typeof(rows).sharding

@@ -95,9 +95,15 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int, rotatio
     xs, sources = primals[:count], Sources.of(primals[count:], rotation)
     out_tangents = _rotate_nonzero(tangents[:count], sources, rotation, backend)
     table_tangents = tangents[count : count + rotation.tables]
-    if not all(isinstance(tangent, ad.Zero) for tangent in table_tangents):
-        parts = functools.partial(_native.parts_from_tables, xs, sources, rotation)
-        _, terms = jax.jvp(parts, (sources.tables,), (tuple(map(ad.instantiate_zeros, table_tangents)),))
+    if any(moving := [not isinstance(tangent, ad.Zero) for tangent in table_tangents]):
+
+        def parts(*tables: jax.Array) -> list[jax.Array]:
+            return _native.parts_from_tables(
+                xs, sources, rotation, _on_chosen(lambda _: tables, sources.tables, moving)
+            )
+
+        at, along = (list(itertools.compress(each, moving)) for each in (sources.tables, table_tangents))
+        _, terms = jax.jvp(parts, at, along)
         pairs = zip(out_tangents, terms, strict=True)
         out_tangents = [term if isinstance(tangent, ad.Zero) else tangent + term for tangent, term in pairs]
     return rotate(xs, sources, rotation, backend), out_tangents

@@ -133,3 +133,17 @@ def test_tables_must_be_precise_arrays(backend):
         backend.package.apply_cos_sin(x, table, backend.array(noise(3, 4), "int32"), rotary_dim=8, layout="thd")
     with pytest.raises(TypeError, match="sin must be a"):
         backend.package.apply_cos_sin(x, table, None, rotary_dim=8, layout="thd")
+
+
+@frameworks
+def test_the_gradient_of_one_16_bit_table_sums_its_rows_in_float32(backend):
+    x, sin = backend.array(np.ones((4096, 1, 2)), "float32"), backend.array(np.ones((1, 1)), "bfloat16")
+
+    def rotate(tables):
+        rows = backend.array(np.zeros(4096, np.int32))
+        return [
+            backend.package.apply_cos_sin(x, *tables, sin, rotary_dim=2, rows=rows, layout="thd", backend=backend.name)
+        ]
+
+    _, (grad,) = backend.outputs_and_gradients(rotate, [backend.array(np.ones((1, 1)), "bfloat16")], [x])
+    assert backend.numpy(grad).tolist() == [[8192]]

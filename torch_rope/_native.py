@@ -38,6 +38,8 @@ def _entries(
     if rows is None:
         by_axis = _checks.align_positions(table, layout, bool(rotation.axes), trailing=1)
     else:
+        if table.requires_grad and table.itemsize < 4:  # A row's gradient must not be summed in 16 bits.
+            table = table.float()
         planes = table if rotation.axes else table[None]
         found = (rows >= 0) & (rows < planes.shape[1])
         axes = torch.arange(planes.shape[0], device=rows.device).reshape(-1, *[1] * (rows.ndim - 1))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shared_specs._hf.models import MODELS, Model
+from shared_specs._hf.models import MODELS, RENAMED, WRAPPERS_WITH_DEFAULTS, Model
 from shared_specs._hf.section import COUNT, POSITIVE, TEXT, TEXTS, Section
 
 VISION = "vision"
@@ -24,11 +24,24 @@ def tower(config: Section, layer_type: str | None) -> tuple[Section, str | None]
     model_type = config.get("model_type", TEXT)
     for key in (_NESTED[0], "vision_config") if layer_type == VISION else _NESTED:
         if (nested := config.child(key)) is not None:
+            if key != "vision_config":
+                _check_nesting(config, nested, model_type)
             config, model_type = nested, nested.get("model_type", TEXT) or model_type
     # Older vision configs carry their parent's type.
-    if f"{model_type}_vision" in MODELS and (config.prefix.endswith("vision_config.") or "depth" in config.values):
+    is_tower = config.prefix.endswith("vision_config.") or not {"depth", "spatial_patch_size"}.isdisjoint(config.values)
+    if is_tower and f"{model_type}_vision" in MODELS:
         model_type = f"{model_type}_vision"
-    return config, model_type
+    return config, RENAMED.get(model_type, model_type)
+
+
+def _check_nesting(outer: Section, nested: Section, outer_type: str | None) -> None:
+    outer_rule, rule = _parameters(outer, Model()), _parameters(nested, Model())
+    if outer_rule.get("factor", POSITIVE) not in (None, rule.get("factor", POSITIVE)):
+        raise outer_rule.error("factor", f"is not that of {nested.prefix[:-1]}, which the model reads; move it there")
+    if outer_type in WRAPPERS_WITH_DEFAULTS:
+        nested.require("head_dim", COUNT)
+        if rule.get("rope_theta", POSITIVE) is None:
+            nested.require("rope_theta", POSITIVE)
 
 
 def _parameters(config: Section, model: Model) -> Section:

@@ -54,21 +54,42 @@ _GEMMA4_RULES = {
     "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+_MINISTRAL3_RULE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+_APERTUS_RULE = {
+    "rope_type": "llama3",
+    "rope_theta": 1.2e7,
+    "factor": 8.0,
+    "original_max_position_embeddings": 8192,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 _PHI3 = Model(
     partial=1.0, aliases={"su": "longrope", "yarn": "longrope"}, defaults={"original_max_position_embeddings": 4096}
 )
 _GLM4V = Model(pairing="adjacent", partial=1.0, order="chunked", sections=(8, 12, 12))
 _QWEN3_VL = Model(5e5, order="interleaved", sections=(24, 20, 20))
-_TOWER = Model(order="blocks", heads_key="num_heads")
+_TOWER = Model(order="blocks", heads_key="num_heads", defaults={"num_heads": 16})
 
 _GROUPS = {
     "arcee aria_text diffllama doge falcon granite granitemoe granitemoeshared mimi moshi olmo olmo2 olmoe "
-    "qwen2 qwen2_moe qwen3_moe starcoder2": Model(),
+    "qwen2_moe qwen3_moe starcoder2": Model(),
     "llama": Model(defaults=_7B | {"max_position_embeddings": 2048}),
-    "mistral": Model(defaults=_7B),
+    "mistral qwen2": Model(defaults=_7B),
     "ministral": Model(),
     "mixtral lfm2": Model(1e6),
-    "bitnet flex_olmo": Model(5e5),
+    "bitnet flex_olmo mllama_text_model": Model(5e5),
+    "ministral3": Model(defaults=_heads(128), parameters=_MINISTRAL3_RULE),
+    "apertus": Model(1.2e7, parameters=_APERTUS_RULE),
+    "jetmoe": Model(dim_key="kv_channels", defaults={"kv_channels": 128}),
+    "qwen2_5_omni_text": Model(1e6, order="chunked", sections=(16, 24, 24)),
+    "qwen3_omni_moe_text": replace(_QWEN3_VL, theta=1e6),
     "llama4 llama4_text": Model(5e5, "adjacent", defaults=_heads(128), rotating_layers="chunked_attention"),
     "qwen3 seed_oss": Model(defaults=_heads(128)),
     "qwen3_next": Model(partial=0.25, defaults=_heads(256)),
@@ -87,7 +108,7 @@ _GROUPS = {
     "phi3 phi4_multimodal": _PHI3,
     "phimoe": Model(1e6),
     "deepseek_v2": replace(_MLA, pairing="adjacent"),
-    "deepseek_v3 deepseek_v32 glm4_moe_lite": _MLA,
+    "deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa": _MLA,
     "deepseek_v4": Model(
         pairing="adjacent",
         placement="trailing",
@@ -124,12 +145,16 @@ _GROUPS = {
     "helium": Model(1e5, "adjacent", defaults=_heads(128)),
     "minimax_m2": Model(5e6, partial=1.0, dim_key="rotary_dim", defaults=_heads(128)),
     "hunyuan_v1_dense hunyuan_v1_moe": Model(),
-    "qwen2_vl_vision": replace(_TOWER, width_key="embed_dim"),
-    "qwen2_5_vl_vision qwen3_vl_vision qwen3_vl_moe_vision qwen3_5_vision qwen3_5_moe_vision glm4v_vision "
-    "glm4v_moe_vision ernie4_5_vl_moe_vision": _TOWER,
+    "qwen2_vl_vision": replace(_TOWER, width_key="embed_dim", defaults={"num_heads": 16, "embed_dim": 1280}),
+    "qwen2_5_vl_vision qwen3_vl_vision qwen3_vl_moe_vision qwen3_5_vision qwen3_5_moe_vision": _TOWER,
+    "glm4v_vision glm4v_moe_vision ernie4_5_vl_moe_vision": replace(_TOWER, defaults={}),
     "pixtral": Model(order="even rows"),
 }
 MODELS = {name: model for names, model in _GROUPS.items() for name in names.split()}
+# Names in checkpoints, for models that transformers knows by another.
+RENAMED = {"kimi_k2": "deepseek_v3", "exaone4_5_text": "exaone4"}
+# These fill in what their `text_config` leaves out with values of their own.
+WRAPPERS_WITH_DEFAULTS = ("glmasr", "pe_audio", "pe_audio_video", "pe_video", "voxtral", "voxtral_realtime")
 TOWER_ORDERS = ("blocks", "even rows")
 
 # Model types that rotate, but in a way that a spec cannot describe.

@@ -7,10 +7,12 @@ from typing import Any
 from shared_specs._hf import layers, rules
 from shared_specs._hf.models import INEXPRESSIBLE, MODELS, TOWER_ORDERS, Model
 from shared_specs._hf.section import COUNT, FLAG, NUMBER, POSITIVE, WHOLES, Section
+from shared_specs._rotation import PAIRINGS
 from shared_specs._scaling import geometric
 from shared_specs._spec import RopeSpec, mrope_axes
 
 _MAX_ROTARY_DIM = 2**16
+_ALWAYS_INTERLEAVED = ("deepseek_v32", "glm_moe_dsa")  # Their code does not read `rope_interleave`.
 _COMMON_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 
 
@@ -25,12 +27,19 @@ def model_of(root: Section, layer_type: str | None, pairing: str | None) -> tupl
     if model is None:
         if pairing is None:
             found = "is missing" if model_type is None else f"is {model_type!r:.80}, which is not a known rotary model"
-            raise config.error("model_type", f"{found}; pass pairing='half' or 'adjacent' to read it as a plain one")
+            raise config.error(
+                "model_type",
+                f"{found}; pass pairing= to read it as a plain one, with whichever of {PAIRINGS} its code uses",
+            )
         model = _plain_model(config)
     config = replace(config, defaults=model.defaults)
     if config.get("alibi", FLAG):
         raise config.error("alibi", "is true, so this model has no rotary embedding")
-    if model.pairing == "adjacent_to_half" and "rope_interleave" in config.values and model_type != "deepseek_v32":
+    if (
+        model.pairing == "adjacent_to_half"
+        and "rope_interleave" in config.values
+        and model_type not in _ALWAYS_INTERLEAVED
+    ):
         model = model if config.get("rope_interleave", FLAG) else replace(model, pairing="half")
     return config, model if pairing is None else replace(model, pairing=pairing)
 
@@ -53,8 +62,11 @@ def _plain_model(config: Section) -> Model:
         dim_key=spelling("qk_rope_head_dim", "rotary_dim"),
     )
     known = (*_COMMON_KEYS, "rotary_emb_base", "rotary_pct", "qk_rope_head_dim", "rotary_dim", "rope_interleave")
+    suspect = "(^|_)m?rope|rotary"
+    if model.dim_key is None and config.values.get("head_dim") is None:
+        suspect += "|head_?(dim|size)|kv_channels|^d_(head|kv)"
     for key, value in config.values.items():
-        if re.search("(^|_)m?rope|rotary", str(key)) and key not in known and value is not None:
+        if re.search(suspect, str(key)) and key not in known and value is not None:
             raise config.error(key, "may change the rotation of this unknown model; build the RopeSpec by hand")
     return replace(model, placement="trailing") if model.dim_key == "qk_rope_head_dim" else model
 

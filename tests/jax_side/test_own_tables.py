@@ -47,6 +47,14 @@ def test_vmap(mapped, with_rows):
         np.testing.assert_array_equal(out[index], rotate(*one))
 
 
+def test_export_with_a_symbolic_number_of_rows():
+    def rotate(angles):
+        return jax_rope.apply_angles(noise(1, 3, 2, 12), angles, rows=jnp.array([2, 0, 4]), backend="xla", **OPTIONS)
+
+    exported = jax.export.export(jax.jit(rotate))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), jnp.float32))
+    np.testing.assert_allclose(exported.call(noise(5, 4)), rotate(noise(5, 4)), atol=1e-6)
+
+
 @pytest.mark.mosaic
 @pytest.mark.parametrize("case", TABLE_CASES, ids=str)
 def test_every_form_lowers_to_the_kernel(case):

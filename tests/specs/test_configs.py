@@ -55,6 +55,9 @@ def test_older_multimodal_configs():
     assert RopeSpec.from_hf(config | {"vision_config": tower}, layer_type="vision") == RopeSpec.axial([40, 40])
     assert RopeSpec.from_hf(tower | {"model_type": "qwen2_vl"}) == RopeSpec.axial([40, 40])
     assert RopeSpec.from_hf({"model_type": "llava", "text_config": {"model_type": "llama"}}) == RopeSpec(128)
+    assert RopeSpec.from_hf({"model_type": "qwen2_vl", "spatial_patch_size": 14}) == RopeSpec.axial([40, 40])
+    kimi = RopeSpec.from_hf({"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2", "rope_theta": 5e4}})
+    assert kimi == RopeSpec(64, 5e4, pairing="adjacent_to_half", placement="trailing")
     gemma = {"model_type": "gemma3", "text_config": {"rope_scaling": {"rope_type": "linear", "factor": 8}}}
     assert RopeSpec.from_hf(gemma, layer_type="full_attention") == RopeSpec(256, 1e6, scaling=Linear(8.0))
     assert RopeSpec.from_hf(gemma, layer_type="sliding_attention") == RopeSpec(256)
@@ -89,6 +92,9 @@ def test_phimoes_amplitude_follows_the_length():
             "mrope_section has no known",
         ),
         (BASE, {"pairing": "neox"}, "pairing must be one of"),
+        (UNKNOWN | {"kv_channels": 64}, {"pairing": "half"}, "kv_channels may change"),
+        ({"text_config": BASE, "rope_scaling": YARN}, {}, "rope_scaling.factor is not that of text_config"),
+        ({"model_type": "voxtral", "text_config": BASE}, {}, "text_config.head_dim is missing"),
         (BASE | {"hidden_size": None}, {}, "hidden_size is missing"),
         (BASE | {"num_attention_heads": 0}, {}, "num_attention_heads must be a positive integer"),
         (BASE | {"head_dim": 63}, {}, "head_dim makes 63 channels"),

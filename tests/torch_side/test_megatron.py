@@ -1,6 +1,7 @@
 """`torch_rope.integrations.megatron.patch` on the installed Megatron-Core."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -123,6 +124,46 @@ def test_where_transformer_engine_would_have_run_rows_stay_positions(utils):
         torch.testing.assert_close(utils.apply_rotary_pos_emb(t, freqs, settings(apply_rope_fusion=True), cu), wanted)
 
 
+@pytest.mark.parametrize(("release", "packed", "warns"), [("0.19.2", False, True), ("0.20.1", True, False)])
+def test_what_older_releases_hand_to_transformer_engine(utils, monkeypatch, release, packed, warns):
+    def original(t, freqs, config, cu_seqlens, mscale, max_seqlen): ...
+
+    monkeypatch.setattr(_backends, "_warned", set())
+    rotate = _megatron_rotation.Rerouted(original, release, has_engine=True, backend="torch")
+    t, freqs, cu, fused = (
+        tensor(48, 2, 16),
+        tensor(48, 1, 1, 16),
+        torch.tensor(CU, device=DEVICE),
+        settings(apply_rope_fusion=True),
+    )
+    by_position, by_token = (rotate(t, freqs, settings(), cu, 1.0, longest) for longest in (48, 24))
+    assert torch.equal(rotate(t, freqs, fused, cu, 1.0, 24), by_position)
+    with pytest.warns(RuntimeWarning, match="can drop") if warns else contextlib.nullcontext():
+        assert torch.equal(rotate(t, freqs, fused, cu, 2.0, 24), 2 * (by_token if packed else by_position))
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd"])
+def test_someone_elses_change_is_kept_and_reported(utils, monkeypatch, name):
+    original = getattr(utils, name)
+    monkeypatch.setattr(utils, name, functools.wraps(original)(lambda t, freqs, **rest: original(t, freqs / 4, **rest)))
+    before = utils.apply_rotary_pos_emb
+    with patch() as handle:
+        assert (handle.patched, list(handle.skipped)) == ([], [f"{ROPE_UTILS}.{name}"])
+        assert utils.apply_rotary_pos_emb is before
+
+
+@pytest.mark.parametrize("heads", [1, 2], ids=["kernel", "original"])
+def test_compiles_as_one_graph(utils, heads):
+    t, freqs, config, ranks = tensor(5, 2, 2, 16), tensor(5, 1, heads, 16), settings(), group()
+    wanted = utils.apply_rotary_pos_emb(t, freqs, config, cp_group=ranks)
+    torch.compiler.reset()
+    with patch(backend="triton"):
+        rotate = torch.compile(
+            lambda t: utils.apply_rotary_pos_emb(t, freqs, config, cp_group=ranks), fullgraph=True, backend="aot_eager"
+        )
+        torch.testing.assert_close(rotate(t), wanted)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("longest", [24, None])
 def test_packed_calls_never_wait_for_the_device(utils, longest):
@@ -164,11 +205,9 @@ def test_importers_before_and_after_are_rerouted_and_restored(utils, monkeypatch
 
 
 def test_what_we_do_not_know_goes_to_the_original_with_one_warning(utils, monkeypatch, launches):
-    original = utils.apply_rotary_pos_emb
-
-    def newer(t, freqs, config, cu_seqlens=None, shift=0):
-        return original(t, freqs + shift, config, cp_group=group())
-
+    source = "lambda t, freqs, config, cu_seqlens=None, shift=0: _original(t, freqs + shift, config, cp_group=0)"
+    newer = eval(source, vars(utils))  # As a later release would define it.
+    monkeypatch.setattr(utils, "_original", utils.apply_rotary_pos_emb, raising=False)
     monkeypatch.setattr(utils, "apply_rotary_pos_emb", newer)
     monkeypatch.setattr(_backends, "_warned", set())
     t, per_head, fused = tensor(5, 2, 3, 16), tensor(5, 1, 3, 16), settings(apply_rope_fusion=True)

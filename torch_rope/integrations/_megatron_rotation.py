@@ -37,7 +37,7 @@ class Rerouted:
             name: parameters[name].default if name in parameters else old for name, old in _OPTIONS.items()
         }
         self._known = frozenset(parameters) & {*_REQUIRED, *_OPTIONS}
-        self._has_packed_tables = [int(part) for part in re.findall(r"\d+", version)[:2]] >= [0, 15]
+        self._release = [int(part) for part in re.findall(r"\d+", version)[:2]]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._names, args, strict=False)) | kwargs
@@ -51,7 +51,7 @@ class Rerouted:
         obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
         if obstacle is None:
             return self._rotate(self.backend, **call)
-        warn_once(f"rope-kernels is leaving a call to Megatron's own apply_rotary_pos_emb: {obstacle}")
+        _warn(f"rope-kernels is leaving a call to Megatron's own apply_rotary_pos_emb: {obstacle}")
         if given["config"].apply_rope_fusion and not self._has_engine:
             given["config"] = copy.copy(given["config"])
             given["config"].apply_rope_fusion = False
@@ -78,24 +78,23 @@ class Rerouted:
         elif mla_rotary_interleaved:
             pairing = "adjacent_to_half"
 
+        fused = self._has_engine and config.apply_rope_fusion
+        unusual = mscale != 1 or mla_rotary_interleaved or inverse
+        if cu_seqlens is None:
+            dropped = unusual and self._release < [0, 15]
+        else:
+            dropped = (unusual and self._release < [0, 20]) or (config.rotary_interleaved and self._release < [0, 18])
+        if fused and dropped:
+            _warn(
+                "rope-kernels applies mscale, MLA's pairing and rotary_interleaved, which this Megatron can drop "
+                "when it calls Transformer Engine. Results follow apply_rope_fusion=False."
+            )
         if cu_seqlens is None:
             x, layout, rows = t if t.ndim == 4 else t[:, :, None], "sbhd", None
             angles = angles.transpose(0, 1).expand(-1, t.shape[0], -1)
         else:
             x, layout, angles = t, "thd", angles[:, 0]
-            # Whether `freqs` has a row for each token of the pack, and not one for each position.
-            packed: Any = self._has_packed_tables
-            if max_seqlen is not None:
-                packed = angles.shape[0] > max_seqlen
-            elif (
-                self._has_engine
-                and config.apply_rope_fusion
-                and mscale == 1
-                and not (mla_rotary_interleaved or inverse)
-            ):
-                packed = False  # Transformer Engine would have run this call.
-            elif packed:
-                packed = cu_seqlens[-1] == angles.shape[0]
+            packed = self._is_packed(angles.shape[0], cu_seqlens, max_seqlen, fused, unusual)
             rows = _rows(t, angles.shape[0], cu_seqlens, cp_group, packed)
         out = apply_angles(
             x,
@@ -110,10 +109,24 @@ class Rerouted:
         )
         return (out if x is t else out[:, :, 0]).contiguous()
 
+    def _is_packed(self, rows: int, cu_seqlens: torch.Tensor, max_seqlen: Any, fused: bool, unusual: bool) -> Any:
+        """Whether this release takes `freqs` to have a row for each token of the pack, and not for each position."""
+        by_engine = fused and (self._release < [0, 20] or not unusual)
+        if max_seqlen is not None and (self._release >= [0, 21] or not by_engine):
+            return rows > max_seqlen
+        return self._release >= [0, 15] and not by_engine and cu_seqlens[-1] == rows
+
+
+def _warn(message: str) -> None:
+    if not torch.compiler.is_compiling():  # Dynamo cannot follow a warning.
+        warn_once(message)
+
 
 def _obstacle(
     t: torch.Tensor, freqs: torch.Tensor, config: Any, cu_seqlens: Any, mscale: Any, **rest: Any
 ) -> str | None:
+    if torch.jit.is_tracing():
+        return "torch.jit is tracing it"
     if not isinstance(mscale, (int, float)):
         return "mscale is not a Python number"
     if rest["mla_rotary_interleaved"] and config.rotary_interleaved:

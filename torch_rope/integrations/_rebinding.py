@@ -5,7 +5,6 @@ same globals under those new names. Nothing that other modules see changes, and 
 """
 
 import dis
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
@@ -17,7 +16,7 @@ _ORIGINAL = "_rope_kernels_original"
 
 
 class Rewrite:
-    """Copies of the methods of `cls` that reach a global whose name matches `wanted`, directly or through helpers.
+    """A `subclass` with copies of the methods that reach a global whose name matches `wanted`, by any route.
 
     `replace` returns such a global's replacement, or the reason why it has none.
     """
@@ -27,18 +26,20 @@ class Rewrite:
         self.skipped: dict[str, str] = {}
         self._wanted, self._replace = wanted, replace
         self._copies: dict[FunctionType, FunctionType] = {}
-        self.methods: dict[str, Any] = {}
-        for name in set(dir(cls)) - set(dir(torch.nn.Module)) | {"forward"}:
-            member = inspect.getattr_static(cls, name)
+        own = {base: self._methods(base) for base in cls.__mro__ if base not in torch.nn.Module.__mro__}
+        self.subclass = _subclass(cls, own) if any(own.values()) else None
+
+    def _methods(self, base: type) -> dict[str, Any]:
+        methods = {}
+        for name, member in vars(base).items():
             function = member.__func__ if isinstance(member, staticmethod) else member
-            if not isinstance(function, FunctionType):
+            if not isinstance(function, FunctionType) or name.startswith("__"):
                 continue
             if (copy := self._copy(function)) is not function:
-                self.methods[name] = copy if function is member else staticmethod(copy)
-            elif wanted.search(name):
-                self.skipped[f"{function.__module__}.{function.__qualname__}"] = (
-                    "it is a method, which cannot be probed"
-                )
+                methods[name] = copy if function is member else staticmethod(copy)
+            elif self._wanted.search(name):
+                self.skipped[f"{base.__module__}.{function.__qualname__}"] = "it is a method, which cannot be probed"
+        return methods
 
     def _copy(self, function: FunctionType) -> FunctionType:
         if function in self._copies:
@@ -108,52 +109,57 @@ def _renamed(code: CodeType, renames: dict[str, str]) -> CodeType:
     )
 
 
+def _subclass(cls: type, methods: dict[type, dict[str, Any]]) -> type:
+    def as_original(self: torch.nn.Module, _: int) -> tuple[Any, ...]:
+        """Copies and pickles are not patched, so they load without this package."""
+        return object.__new__, (cls,), self.__getstate__() | _saved_methods(self, type(self), cls)
+
+    # A base's copies go just above that base, which is where `super()` looks.
+    shims = [type(base.__name__, (base,), own) for base, own in methods.items() if own and base is not cls]
+    members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__reduce_ex__": as_original}
+    return type(cls.__name__, (cls, *shims), {**members, **methods[cls], _ORIGINAL: cls})
+
+
 def original_class(module: torch.nn.Module) -> type:
     return getattr(type(module), _ORIGINAL, type(module))
 
 
-_subclasses: dict[tuple[type, frozenset[Any]], type] = {}  # Layers share one, and so share compiled code.
-
-
-def install(module: torch.nn.Module, methods: dict[str, Any]) -> None:
-    uninstall(module)
-    if not methods:
-        return
-    cls = type(module)
-
-    def as_original(self: torch.nn.Module, _: int) -> tuple[Any, ...]:
-        """Copies and pickles are not patched, so they load without this package."""
-        return object.__new__, (cls,), self.__getstate__()
-
-    key = cls, frozenset(methods.items())
-    if key not in _subclasses:
-        members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__reduce_ex__": as_original}
-        _subclasses[key] = type(cls.__name__, (cls,), {**members, **methods, _ORIGINAL: cls})
-    module.__class__ = _subclasses[key]
-    _rebind_saved_methods(module, cls, type(module))
+def install(module: torch.nn.Module, subclass: type) -> bool:
+    """False, with nothing changed, if the instance has a `forward` of its own that would bypass the subclass."""
+    saved = _saved_methods(module, type(module), subclass)
+    if "forward" in vars(module) and not saved:
+        return False
+    module.__class__ = subclass
+    _update(module, saved)
+    return True
 
 
 def uninstall(module: torch.nn.Module) -> None:
-    for cls in type(module).__mro__:
-        if _ORIGINAL in vars(cls):
-            original = vars(cls)[_ORIGINAL]
-            if type(module) is cls:
-                module.__class__ = original
-            else:  # FSDP and parametrizations put a class of their own on top.
-                above = type(module).__mro__[type(module).__mro__.index(cls) - 1 :: -1]
-                (child,) = (each for each in above if cls in each.__bases__)
-                child.__bases__ = tuple(original if base is cls else base for base in child.__bases__)
-            _rebind_saved_methods(module, cls, original)
-            return
+    mro = type(module).__mro__
+    patched = next((cls for cls in mro if _ORIGINAL in vars(cls)), None)
+    if patched is None:
+        return
+    original = original_class(module)
+    if type(module) is patched:
+        module.__class__ = original
+    else:  # FSDP and parametrizations put a class of their own on top.
+        (child,) = (cls for cls in mro if patched in cls.__bases__)
+        child.__bases__ = tuple(original if base is patched else base for base in child.__bases__)
+    _update(module, _saved_methods(module, patched, original))
 
 
-def _rebind_saved_methods(module: torch.nn.Module, old: type, new: type) -> None:
-    """accelerate's hooks keep the bound `forward` on the instance."""
-    # Compiled code checks a module's class again only after a change to its attributes.
-    vars(module)[_ORIGINAL] = None
+def _saved_methods(module: torch.nn.Module, old: type, new: type) -> dict[str, MethodType]:
+    """accelerate's hooks keep the bound `forward` on the instance. These are the same methods, from `new`."""
+    return {
+        attribute: MethodType(getattr(new, value.__name__), module)
+        for attribute, value in vars(module).items()
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is getattr(old, value.__name__, None)
+    }
+
+
+def _update(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    # Compiled code checks a module's class again only after a change to its attributes, so there is always one.
+    vars(module).update(attributes, **{_ORIGINAL: None})
     del vars(module)[_ORIGINAL]
-    for attribute, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            name = value.__func__.__name__
-            if value.__func__ is getattr(old, name, None):
-                vars(module)[attribute] = MethodType(getattr(new, name), module)

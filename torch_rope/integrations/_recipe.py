@@ -77,7 +77,7 @@ class Recipe:
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Any:
         """The function's result, or None for a call that is unlike those that were probed."""
         bound = self.signature.bind(args, kwargs)
-        if bound is None:
+        if bound is None or torch.jit.is_tracing():
             return None
         members, tables, unsqueeze = bound
         xs, given = [x for x in members if x is not None], tuple([x is not None for x in members])

@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from shared_specs._patch import Patch
@@ -13,6 +14,7 @@ from torch_rope.integrations._megatron_rotation import Rerouted
 
 __all__ = ["patch"]
 
+_PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 _lock = threading.Lock()
 _active: tuple[Patch, Rerouted] | None = None
 
@@ -33,6 +35,9 @@ def patch(*, backend: str = "auto") -> Patch:
             _active[1].backend = backend
             return _active[0]
         original, check_config = rope_utils.apply_rotary_pos_emb, TransformerConfig.__post_init__
+        if altered := [name for name in _PARTS if not _is_own(getattr(rope_utils, name, None), rope_utils)]:
+            reason = "other code has replaced it, and the kernel would discard that change"
+            return Patch([], {f"{rope_utils.__name__}.{name}": reason for name in altered}, lambda: None)
         has_engine = rope_utils.fused_apply_rotary_pos_emb_thd is not None
         rerouted = Rerouted(original, __version__, has_engine, backend)
 
@@ -50,6 +55,10 @@ def patch(*, backend: str = "auto") -> Patch:
         TransformerConfig.__post_init__ = _without_fusion_checks(check_config)
         _active = Patch(_rebind(original, replacement), {}, undo), rerouted
         return _active[0]
+
+
+def _is_own(function: Any, module: ModuleType) -> bool:
+    return function is None or getattr(function, "__globals__", None) is vars(module)
 
 
 def _rebind(old: Any, new: Any) -> list[str]:

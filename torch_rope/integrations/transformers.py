@@ -26,26 +26,28 @@ def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     choice("backend", backend, _dispatch.BACKENDS)
-    modules = list(model.modules())
-    rewrites = [_rewrite(_rebinding.original_class(module), backend) for module in modules]
-    for module, rewrite in zip(modules, rewrites, strict=True):
-        _rebinding.install(module, rewrite.methods)
+    modules = dict(model.named_modules())
 
     def undo() -> None:
-        for module in modules:
+        for module in modules.values():
             _rebinding.uninstall(module)
 
-    patched = {name for rewrite in rewrites for name in rewrite.replaced}
-    skipped = {name: reason for rewrite in rewrites for name, reason in rewrite.skipped.items()}
+    undo()
+    # Nothing is remembered between calls, because others may have changed the model's code since.
+    replace = functools.cache(functools.partial(_replacement, backend=backend))
+    rewrites = {cls: _rebinding.Rewrite(cls, _ROTARY, replace) for cls in {type(each) for each in modules.values()}}
+    patched: set[str] = set()
+    skipped: dict[str, str] = {}
+    for name, module in modules.items():
+        rewrite = rewrites[type(module)]
+        skipped |= rewrite.skipped
+        if rewrite.subclass is None or _rebinding.install(module, rewrite.subclass):
+            patched |= rewrite.replaced
+        else:
+            skipped[name or "model"] = "its forward has been replaced on the instance"
     return Patch(sorted(patched), skipped, undo)
 
 
-@functools.lru_cache(maxsize=1024)
-def _rewrite(cls: type, backend: str) -> _rebinding.Rewrite:
-    return _rebinding.Rewrite(cls, _ROTARY, functools.partial(_replacement, backend=backend))
-
-
-@functools.lru_cache(maxsize=1024)
 def _replacement(function: Callable[..., Any], backend: str) -> Callable[..., Any] | str:
     found = _probe.identify(function)
     return found if isinstance(found, str) else found.replacing(function, backend)

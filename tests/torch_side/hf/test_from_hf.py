@@ -20,7 +20,6 @@ from torch_rope.integrations import _rebinding
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TYPES = [name for name in MODELS if f"{name}_text" not in MODELS]
-TEXT_TYPES = [name for name in TYPES if MODELS[name].order not in TOWER_ORDERS]
 POSITIONS = torch.tensor([[0, 3, 17, 40, 41, 90]]) + torch.tensor([0, 7, 19])[:, None, None]
 
 
@@ -48,7 +47,8 @@ def rotations(config):
 
     for module in model.modules():
         if "Attention" in type(module).__name__:
-            _rebinding.install(module, _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording).methods)
+            rewrite = _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording)
+            _rebinding.install(module, rewrite.subclass or type(module))
             module.register_forward_pre_hook(lambda module, _: layer.append(module))
         elif "Rotary" in type(module).__name__:
             module.register_forward_pre_hook(lambda _, args: seen.extend(args[1:2]))
@@ -163,13 +163,13 @@ def variants(values):
     yield values | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     yield bare | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}, "rope_theta": 777.0}
     for key in values:
-        if re.search("rope|rotary|head|hidden_size|per_layer|position", key):
+        if re.search("rope|rotary|head|hidden_size|embed_dim|channels|per_layer|position", key):
             yield {name: value for name, value in values.items() if name != key}
     for key in rule:
         yield values | {"rope_parameters": {name: value for name, value in rule.items() if name != key}}
 
 
-@pytest.mark.parametrize("model_type", TEXT_TYPES)
+@pytest.mark.parametrize("model_type", TYPES)
 def test_what_is_left_out_is_read_as_transformers_reads_it_or_refused(model_type):
     config_class, agreed = CONFIG_MAPPING[model_type], 0
     default = saved(config_class(**copy.deepcopy(special.DEFAULTS.get(config_class.__name__, {}))))
@@ -204,3 +204,18 @@ def test_a_multimodal_config_gives_its_towers(model_type, tmp_path):
     else:
         with pytest.raises(ValueError, match=r"vision_config"):
             RopeSpec.from_hf(tmp_path, layer_type="vision")
+
+
+def test_no_wrappers_own_defaults_are_overlooked():
+    agreed = 0
+    for model_type in CONFIG_MAPPING:
+        values = {"model_type": model_type, "text_config": {"model_type": "llama"}}
+        try:
+            theirs = CONFIG_MAPPING[model_type](text_config={"model_type": "llama"}).text_config
+            ours = RopeSpec.from_hf(values)
+        except Exception:  # It cannot wrap a Llama, or we refuse it.
+            continue
+        if isinstance(theirs, CONFIG_MAPPING["llama"]):
+            assert ours == RopeSpec.from_hf(theirs), model_type
+            agreed += 1
+    assert agreed >= 40

@@ -95,6 +95,7 @@ def test_patching_twice_and_two_models(llama, calls):
     other = copy.deepcopy(llama)
     first, second, third = (patch(model, backend="triton") for model in (llama, llama, other))
     assert second.patched == [FUNCTION]
+    assert type(llama.model.layers[0].self_attn) is not type(other.model.layers[0].self_attn)  # FSDP caches by class.
     first.undo()
     llama(IDS), other(IDS)
     assert calls() == 2
@@ -116,11 +117,41 @@ def test_a_saved_forward_and_a_class_on_top_are_followed(llama, calls):
     first._old_forward = first.forward
     first.forward = lambda *args, **kwargs: first._old_forward(*args, **kwargs)
     with patch(llama, backend="triton"):
+        assert copy.deepcopy(first)._old_forward.__func__ is modeling_llama.LlamaAttention.forward
         second.__class__ = type("Sharded", (type("Mixin", (), {}), type(second)), {})
         llama(IDS)
         assert calls() == 2
     llama(IDS)
     assert (calls(), type(second).__name__) == (2, "Sharded")
+
+
+def test_code_that_changed_since_an_earlier_patch_is_probed_again(llama, monkeypatch):
+    patch(llama).undo()
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x, rotate=modeling_llama.rotate_half: -rotate(x))
+    wanted = llama(IDS).logits
+    with patch(llama, backend="triton") as handle:
+        torch.testing.assert_close(llama(IDS).logits, wanted)
+    assert handle.patched == [FUNCTION]
+
+
+def test_super_is_followed_and_an_instances_own_forward_is_reported(llama, calls):
+    class Logged(modeling_llama.LlamaAttention):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    first, second = (layer.self_attn for layer in llama.model.layers)
+    first.__class__, second.forward = Logged, functools.partial(second.forward)
+    with patch(llama, backend="triton") as handle:
+        llama(IDS)
+    assert (handle.patched, list(handle.skipped), calls()) == ([FUNCTION], ["model.layers.1.self_attn"], 1)
+    assert type(first) is Logged
+
+
+def test_jit_tracing_takes_the_original(llama):
+    llama.requires_grad_(False)
+    with patch(llama):
+        traced = torch.jit.trace(lambda ids: llama(ids, use_cache=False).logits, IDS)
+    torch.testing.assert_close(traced(IDS), llama(IDS).logits)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
