@@ -12,7 +12,7 @@ import torch
 from torch_rope import _compat
 
 _CAPACITY = 4096
-_launchers: dict[Hashable, Callable[..., None]] = {}
+_launchers: dict[Hashable, Callable[..., Any]] = {}
 _lock = threading.Lock()
 
 
@@ -38,15 +38,20 @@ def signature(x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: 
 
 def run(signature: Hashable | None, x: Any, sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
     launcher = _launchers.get(signature)
-    if launcher is None:
-        return None
-    xs = _members(x)
+    return None if launcher is None else launch(launcher, _members(x), sources)
+
+
+def launch(launcher: Callable[..., Any], xs: tuple[Any, ...], sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
     outs = tuple([torch.empty_like(member) for member in xs])
     launcher(xs, outs, sources)
     return outs
 
 
-def remember(signature: Hashable, launcher: Callable[..., None]) -> None:
+def recall(signature: Hashable | None) -> Callable[..., Any] | None:
+    return _launchers.get(signature)
+
+
+def remember(signature: Hashable, launcher: Callable[..., Any]) -> None:
     with _lock:
         if len(_launchers) >= _CAPACITY:
             del _launchers[next(iter(_launchers))]

@@ -1,14 +1,20 @@
 """A foreign rotary function, described as calls of `apply_cos_sin`."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from shared_specs._checks import FLOATS, batch_and_length, dtype_name
+from torch_rope import _repeats
 from torch_rope._api import apply_cos_sin
+from torch_rope.integrations import _shortcut
+
+_SERIAL = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,18 @@ class Recipe:
     bare: bool  # whether a lone member comes back by itself, and not in a tuple
 
     def replacing(self, original: Callable[..., Any], backend: str) -> Callable[..., Any]:
+        name = f"recipe {next(_SERIAL)}"
+
         def rotate(*args: Any, **kwargs: Any) -> Any:
-            result = self.run(args, kwargs, backend)
+            signature = None if torch.compiler.is_compiling() else _shortcut.signature(name, args, kwargs, backend)
+            if signature is not None and (repeat := _repeats.recall(signature)) is not None:
+                return repeat(*args, *kwargs.values())
+            result = self.run(args, kwargs, backend, signature)
             return original(*args, **kwargs) if result is None else result
 
         return rotate
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Any:
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str, signature: Hashable = None) -> Any:
         """The function's result, or None for a call that is unlike those that were probed."""
         bound = self.signature.bind(args, kwargs)
         if bound is None or torch.jit.is_tracing():
@@ -94,11 +105,22 @@ class Recipe:
             return None
         for shape in self.shapes:
             if shape.unsqueeze == unsqueeze and shape.members == given and self._fits(shape, xs, cos):
-                outs = self._rotate(shape, xs, cos, sin, backend)
-                if len(outs) == 1 and self.bare:
-                    return outs[0]
-                return tuple([outs.pop(0) if present else None for present in given])
+                operands, options = self._call(shape, xs, cos, sin)
+                outs = apply_cos_sin(*operands, **options, backend=backend)
+                if signature is not None and len(self.signature.tables) == 2:
+                    names = [*self.signature.names[: len(args)], *kwargs]
+                    used = [*itertools.compress(self.signature.members, given), *self.signature.tables]
+                    places = dict(zip(map(names.index, used), (*xs, *tables), strict=True))
+                    _shortcut.remember(
+                        signature, places, operands, options, backend, partial(self._result, given=given)
+                    )
+                return self._result(outs, given)
         return None
+
+    def _result(self, outs: Sequence[torch.Tensor], given: tuple[bool, ...]) -> Any:
+        if len(outs) == 1 and self.bare:
+            return outs[0]
+        return (*outs, *[None] * given.count(False))
 
     def _fits(self, shape: Shape, xs: Sequence[torch.Tensor], table: torch.Tensor) -> bool:
         if table.ndim != len(shape.table) or any(x.ndim != len(shape.layout) for x in xs):
@@ -115,9 +137,10 @@ class Recipe:
                 return False
         return rotary_dim > 0 and rotary_dim % 2 == 0
 
-    def _rotate(
-        self, shape: Shape, xs: list[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor, backend: str
-    ) -> list[torch.Tensor]:
+    def _call(
+        self, shape: Shape, xs: list[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of `apply_cos_sin`."""
         maths, rotary_dim = self.maths, self.maths.rotary_dim(cos.shape[-1])
         if "1" in shape.table:
             cos, sin = cos.squeeze(shape.table.index("1")), sin.squeeze(shape.table.index("1"))
@@ -128,17 +151,8 @@ class Recipe:
             cos, sin = F.pad(cos, padding, value=1.0), F.pad(sin, padding)
         if maths.promotes and xs[0].dtype != cos.dtype:
             xs = [x.to(torch.promote_types(x.dtype, cos.dtype)) for x in xs]
-        return apply_cos_sin(
-            xs,
-            cos,
-            sin,
-            rotary_dim=rotary_dim,
-            pairing=maths.pairing,
-            placement=maths.placement,
-            layout=shape.layout,
-            inverse=maths.inverse,
-            backend=backend,
-        )
+        options = {"pairing": maths.pairing, "placement": maths.placement, "inverse": maths.inverse}
+        return (xs, cos, sin), {"rotary_dim": rotary_dim, "layout": shape.layout, **options}
 
 
 def _alike(xs: Sequence[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor) -> bool:

@@ -19,6 +19,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tests.torch_side.hf import special, tiny
+from torch_rope import _repeats
 from torch_rope.integrations import _rebinding, _recipe
 from torch_rope.integrations.transformers import patch
 
@@ -102,6 +103,7 @@ def compare(model, inputs, before, backend):
         after = outputs_and_gradients(model, inputs)
         with mock.patch.object(_recipe.Recipe, "run", counted):
             inferred = outputs(model, inputs, grad=False)
+        _repeats._launchers.clear()
         with mock.patch.object(_recipe, "apply_cos_sin", lambda xs, *_, **__: [x.flip(-1) * 2 for x in xs]):
             spoiled = outputs(model, inputs, grad=False)
     ran = sum(result is not None for result in results)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import pickle
 import re
 from unittest import mock
@@ -12,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from transformers.models.llama import modeling_llama
 
 from tests.machine import DEVICE
+from tests.torch_side.helpers import tensor
 from tests.torch_side.hf import sweep, tiny
 from tests.vectors.capture import MODEL
+from torch_rope._kernels.launch import Launcher
 from torch_rope.integrations import _probe, _recipe
 from torch_rope.integrations.transformers import patch
 
@@ -29,8 +32,8 @@ def llama():
 
 @pytest.fixture
 def calls():
-    with mock.patch.object(_recipe, "apply_cos_sin", wraps=_recipe.apply_cos_sin) as spy:
-        yield lambda: sum(call.kwargs["backend"] == "triton" for call in spy.call_args_list)
+    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
+        yield lambda: spy.call_count
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,7 @@ def test_smollm2_generates_the_same_tokens_with_left_padding_and_a_cache(calls):
     assert not inputs.attention_mask[0, 0]
     generate = functools.partial(model.generate, **inputs, do_sample=False, use_cache=True)
     wanted = generate(max_new_tokens=24)
-    with patch(model):
+    with patch(model, backend="torch"):
         assert torch.equal(generate(max_new_tokens=24), wanted)
     with patch(model, backend="triton"):
         assert torch.equal(generate(max_new_tokens=3), wanted[:, :-21])
@@ -236,6 +239,32 @@ def test_calls_unlike_the_probed_ones_go_to_the_original():
     ]:
         assert rotate(*arguments) is original.return_value
     assert original.call_count == 7
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "short"), [("llama", 8, True), ("glm", 8, True), ("gpt_oss", 4, True), ("dinov3_vit", 8, False)]
+)
+def test_a_repeated_call_takes_the_short_way_only_when_nothing_differs(family, width, short):
+    original = importlib.import_module(f"transformers.models.{family}.modeling_{family}").apply_rotary_pos_emb
+    rotate = _probe.identify(original).replacing(original, "triton")
+    shape, options = ((2, width), {}) if family == "dinov3_vit" else ((2, 3, width), {"unsqueeze_dim": 2})
+
+    def variants(seed):
+        q, k = (tensor(2, 3, 3, 8, seed=seed + each) for each in (0, 1))
+        cos, sin = (tensor(*shape, seed=seed + each) for each in (2, 3))
+        yield (q, k, cos, sin), {}
+        yield (q, k, cos, sin), options
+        yield (q, k), {"cos": cos, "sin": sin}
+        yield (q, k), {"sin": cos, "cos": sin}
+        yield (q.transpose(1, 2), k, cos, sin), {}
+
+    for seed in (0, 10):
+        for args, kwargs in variants(seed):
+            with mock.patch.object(_recipe, "apply_cos_sin", wraps=_recipe.apply_cos_sin) as long_way:
+                torch.testing.assert_close(rotate(*args, **kwargs), original(*args, **kwargs))
+            assert not seed or long_way.called != short
+    (q, *rest), _ = next(variants(0))
+    assert rotate(q.requires_grad_(), *rest)[0].requires_grad
 
 
 def test_bad_arguments(llama):
