@@ -42,6 +42,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "nnx":  # Loaded on first use, because flax is optional.
-        return importlib.import_module("jax_rope.nnx")
+    if name in ("nnx", "integrations"):  # Loaded on first use, because flax is optional.
+        return importlib.import_module(f"jax_rope.{name}")
     raise AttributeError(f"module 'jax_rope' has no attribute {name!r}")

@@ -44,6 +44,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "bridge":  # Loaded on first use, because it needs JAX.
-        return importlib.import_module("torch_rope.bridge")
+    if name in ("bridge", "integrations"):  # Loaded on first use, because the bridge needs JAX.
+        return importlib.import_module(f"torch_rope.{name}")
     raise AttributeError(f"module 'torch_rope' has no attribute {name!r}")

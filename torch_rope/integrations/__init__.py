@@ -1,1 +1,5 @@
-"""Drop-ins for `megatron` and `transformers`. Import the one that you need."""
+"""Drop-ins. Importing them loads neither library."""
+
+from torch_rope.integrations import megatron, transformers
+
+__all__ = ["megatron", "transformers"]
