@@ -37,7 +37,7 @@ def rotate(xs: _Arrays, sources: Sources, rotation: Rotation, backend: str) -> l
     def bind(xs: _Arrays, sources: Sources) -> list[jax.Array]:
         return list(_rotate_p.bind(*xs, *sources.leaves, count=len(xs), rotation=rotation, backend=backend))
 
-    return _sharding.with_matching_types(bind, xs, sources) if xs else []
+    return _sharding.with_matching_types(bind, xs, sources)
 
 
 def _kernel(
@@ -162,18 +162,14 @@ def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotati
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         sources = Sources.of(operands[count:], rotation)
-        table, kernel = (
-            _maths.frequencies(rotation, sources, jnp.float32),
-            functools.partial(_kernel, rotation=rotation),
-        )
 
         def fused(xs: _Arrays) -> list[jax.Array]:
+            table = _maths.frequencies(rotation, sources, jnp.float32)
+            kernel = functools.partial(_kernel, rotation=rotation)
+            if local:
+                return kernel(xs, sources, table)
             # Members may be sharded differently, and then each needs its own share of the sources.
-            return (
-                kernel(xs, sources, table)
-                if local
-                else [_sharding.on_each_shard(kernel, x, sources, table) for x in xs]
-            )
+            return [_sharding.on_each_shard(kernel, x, sources, table) for x in xs]
 
         pairs = zip(_on_chosen(fused, operands[:count], chosen), chosen, strict=True)
         return [

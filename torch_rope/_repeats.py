@@ -37,7 +37,7 @@ def signature(x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: 
 
 
 def run(signature: Hashable | None, x: Any, sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
-    launcher = _launchers.get(signature)
+    launcher = recall(signature)
     return None if launcher is None else launch(launcher, _members(x), sources)
 
 

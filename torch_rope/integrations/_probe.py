@@ -98,18 +98,18 @@ class _Prober:
         self, recipe: Recipe, shape: Shape, dtype: torch.dtype = torch.float32, table_dtype: torch.dtype = torch.float32
     ) -> bool:
         """In results and gradients."""
+        alone = replace(recipe, shapes=(shape,))
+        tolerance = 1e-5 if dtype == table_dtype == torch.float32 else 0.1
+
+        def ours(**arguments: Any) -> Any:
+            return alone.run((), arguments, "torch")
+
         for size in _SIZES:
             try:
                 theirs = self._outcome(self.function, recipe.maths, shape, size, dtype, table_dtype)
             except Exception:  # Whatever it raises, it does not take this call.
                 return False
             self.ran = True
-            alone = replace(recipe, shapes=(shape,))
-
-            def ours(alone: Recipe = alone, **arguments: Any) -> Any:
-                return alone.run((), arguments, "torch")
-
-            tolerance = 1e-5 if dtype == table_dtype == torch.float32 else 0.1
             try:
                 found = self._outcome(ours, recipe.maths, shape, size, dtype, table_dtype)
                 torch.testing.assert_close(found, theirs, atol=tolerance, rtol=0)
