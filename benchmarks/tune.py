@@ -18,7 +18,7 @@ from jax_rope import _primitive
 from jax_rope._kernels import rotate as pallas_kernel
 from jax_rope._kernels import tiling as pallas_tiling
 from torch_rope import _repeats
-from torch_rope._kernels import launch
+from torch_rope._kernels import rotate as triton_kernel
 from torch_rope._kernels import tiling as triton_tiling
 
 _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
@@ -32,12 +32,12 @@ _PALLAS = [pallas_tiling.Tuning(*sizes) for sizes in itertools.product((4096, 81
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
     xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
-    with mock.patch.object(launch, "plan", wraps=launch.plan) as plan:
-        launch._cached_plan.cache_clear()
+    with mock.patch.object(triton_kernel, "prepared", wraps=triton_kernel.prepared) as prepared:
         _repeats._launchers.clear()
         work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
-    arguments: Any = (*plan.call_args.args[:-1], tuning)
-    launcher = launch.plan(*arguments)
+    with mock.patch.object(triton_tiling, "ROTATION", tuning):
+        arguments: Any = (*prepared.call_args.args, inplace)
+        launcher = triton_kernel.plan(*arguments)
 
     def call() -> tuple[torch.Tensor, ...]:
         outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)

@@ -5,13 +5,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import reference
 from shared_specs._spec import RopeSpec
+from shared_specs.reference._rotation import _partners
 
 PAIR_TOLERANCE = 2e-6
 
 # Stored mantissa bits, and the exponent of the smallest normal number.
 _FORMATS = {"float16": (10, -14), "bfloat16": (7, -126), "float32": (23, -126), "float64": (52, -1022)}
+
+
+def half_ulp(exact: npt.NDArray[np.float64], dtype: str) -> Any:
+    bits, least_exponent = _FORMATS[dtype]
+    exponent = np.frexp(np.maximum(np.abs(exact), 2.0**least_exponent))[1] - 1
+    return np.maximum(np.ldexp(0.5, exponent - bits), np.finfo(np.float64).tiny)
 
 
 def share_of_bound(
@@ -26,13 +32,10 @@ def share_of_bound(
     if actual.shape != exact.shape or (np.isnan(actual) != np.isnan(exact)).any():
         return float("inf")
     actual, exact = np.nan_to_num(actual.astype(np.float64)), np.nan_to_num(exact)
-    partners = reference._partners(spec, spec.pairing.split("_to_")[-1], exact.shape[-1])
+    partners = _partners(spec, spec.pairing.split("_to_")[-1], exact.shape[-1])
     if (np.delete(actual != exact, partners.ravel(), axis=-1)).any():
         return float("inf")
     actual, exact = actual[..., partners], exact[..., partners]
-    bits, least_exponent = _FORMATS[dtype]
-    exponent = np.frexp(np.maximum(np.abs(exact), 2.0**least_exponent))[1] - 1
-    half_ulp = np.maximum(np.ldexp(0.5, exponent - bits), np.finfo(np.float64).tiny)
     lengths = np.linalg.norm(exact, axis=-2, keepdims=True) if lengths is None else lengths
-    bound = half_ulp + PAIR_TOLERANCE * lengths
+    bound = half_ulp(exact, dtype) + PAIR_TOLERANCE * lengths
     return float(np.max(np.abs(actual - exact) / bound, initial=0.0))

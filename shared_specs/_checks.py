@@ -24,15 +24,34 @@ def dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
-def unpack(x: Any, array_types: tuple[type, ...], noun: str) -> tuple[Any, ...]:
+def unpack(x: Any, array_types: tuple[type, ...], noun: str, name: str = "x") -> tuple[Any, ...]:
     """The members of `x`, which is one array or a tuple or list of them."""
     members = tuple(x) if isinstance(x, (tuple, list)) else (x,)
     if not members:
-        raise ValueError(f"x is empty; pass {noun}, or a tuple of them such as (q, k)")
+        raise ValueError(f"{name} is empty; pass {noun}, or a tuple of them such as (q, k)")
     for member in members:
         if not isinstance(member, array_types):
-            raise TypeError(f"x must be {noun}, or a tuple or list of them; got {type(member).__name__}")
+            raise TypeError(f"{name} must be {noun}, or a tuple or list of them; got {type(member).__name__}")
     return members
+
+
+def check_arrays(array_types: tuple[type, ...], noun: str, **named: Any) -> None:
+    for name, array in named.items():
+        if not isinstance(array, array_types):
+            raise TypeError(f"{name} must be {noun}, got {type(array).__name__}")
+
+
+def check_float(name: str, array: Any) -> None:
+    if dtype_name(array) not in FLOATS:
+        raise TypeError(f"{name} has dtype {dtype_name(array)}; cast it to one of {FLOATS}")
+
+
+def check_rank(name: str, array: Any, layout: str) -> None:
+    if len(array.shape) != len(layout):
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)}, but layout={layout!r} needs {len(layout)} dimensions; "
+            f"reshape it, or name its layout from {LAYOUTS}"
+        )
 
 
 def repack(x: Any, members: Sequence[Any]) -> Any:
@@ -65,13 +84,8 @@ def check_members(members: Sequence[Any], rotary_dim: int, layout: str) -> None:
     choice("layout", layout, LAYOUTS)
     for index, member in enumerate(members):
         name, shape = "x" if len(members) == 1 else f"x[{index}]", tuple(member.shape)
-        if dtype_name(member) not in FLOATS:
-            raise TypeError(f"{name} has dtype {dtype_name(member)}; cast it to one of {FLOATS}")
-        if len(shape) != len(layout):
-            raise ValueError(
-                f"{name} has shape {shape}, but layout={layout!r} needs {len(layout)} dimensions; "
-                f"reshape it, or name its layout from {LAYOUTS}"
-            )
+        check_float(name, member)
+        check_rank(name, member, layout)
         if shape[-1] < rotary_dim:
             raise ValueError(
                 f"{name} has shape {shape}, so its heads are narrower than rotary_dim={rotary_dim}; "

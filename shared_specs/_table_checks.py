@@ -44,8 +44,7 @@ def check_call(
         shape, dtype = tuple(table.shape), _checks.dtype_name(table)
         if name == "angles" and dtype not in ("float32", "float64"):
             raise TypeError(f"angles has dtype {dtype}, which cannot hold an angle; compute them in float32 or float64")
-        if dtype not in _checks.FLOATS:
-            raise TypeError(f"{name} has dtype {dtype}; cast it to one of {_checks.FLOATS}")
+        _checks.check_float(name, table)
         if not shape or (shape[-1] != rotary_dim // 2 and shape[-1] != rotary_dim):
             raise ValueError(
                 f"{name} has shape {shape}, but rotary_dim={rotary_dim} needs a last dimension of "

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shared_specs import reference
-from shared_specs._accuracy import share_of_bound
+from shared_specs._accuracy import half_ulp, share_of_bound
 from tests.machine import DEVICE, GPU
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -45,6 +45,11 @@ class Torch(_Backend):
     def numpy(self, tensor):
         return tensor.detach().cpu().double().numpy()
 
+    def bytes(self, tensor):
+        import torch
+
+        return tensor.view(torch.uint8).cpu().numpy()
+
     def outputs_and_gradients(self, forward, members, grads):
         import torch
 
@@ -66,6 +71,9 @@ class Jax(_Backend):
 
     def numpy(self, array):
         return np.asarray(array).astype(np.float64)
+
+    def bytes(self, array):
+        return np.asarray(array).view(np.uint8)
 
     def outputs_and_gradients(self, forward, members, grads):
         import jax
@@ -94,6 +102,17 @@ def transposed(spec):
 def assert_promise(actual, exact, spec, dtype="float32"):
     for got, want in zip(actual, exact, strict=True):
         assert share_of_bound(got, want, spec, dtype) <= 1
+
+
+def assert_near(actual, exact, dtype, slack):
+    """Within half an ulp of `dtype` plus `slack`, and NaN in the same places."""
+    assert actual.shape == exact.shape
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(exact))
+    assert np.nanmax(np.abs(actual - exact) / (half_ulp(exact, dtype) + slack), initial=0) <= 1
+
+
+def largest(values, axis=-1):
+    return np.fmax.reduce(np.abs(values), axis, keepdims=True, initial=0)
 
 
 def check_forward(backend, xs, spec, positions, dtype="float32", **options):

@@ -9,6 +9,7 @@ from shared_specs import RopeSpec, reference
 from shared_specs._accuracy import share_of_bound
 from shared_specs._cases import CASES
 from shared_specs._rotation import PAIRINGS
+from shared_specs.reference._rotation import _partners
 from tests.backends import noise
 
 
@@ -60,7 +61,7 @@ class TableCase:
         results = []
         for grad in grads:
             styles = self.pairing.split("_to_")
-            reads, writes = (reference._partners(self.spec, styles[end], grad.shape[-1]) for end in (0, -1))
+            reads, writes = (_partners(self.spec, styles[end], grad.shape[-1]) for end in (0, -1))
             result = grad.astype(np.float64)
             for channels in reads:
                 unit = np.zeros(grad.shape)
@@ -74,7 +75,7 @@ class TableCase:
         styles = self.pairing.split("_to_")[:: -1 if backward else 1]
         spec = dataclasses.replace(self.spec, pairing="_to_".join(styles))
         for got, want, x in zip(actual, exact, inputs, strict=True):
-            lengths = np.linalg.norm(x[..., reference._partners(spec, styles[0], x.shape[-1])], axis=-2, keepdims=True)
+            lengths = np.linalg.norm(x[..., _partners(spec, styles[0], x.shape[-1])], axis=-2, keepdims=True)
             assert share_of_bound(got, want, spec, dtype, lengths * self.options.get("amplitude", 1.0)) <= 1
 
 

@@ -16,8 +16,9 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
-from torch_rope import nn
+from torch_rope import mla, mxfp8, nn
 from torch_rope._api import apply, apply_angles, apply_cos_sin, explain
+from torch_rope._norm import rms_norm_apply
 from torch_rope._packing import make_positions, shard, unshard
 
 __all__ = [
@@ -36,8 +37,11 @@ __all__ = [
     "apply_cos_sin",
     "explain",
     "make_positions",
+    "mla",
     "mrope_axes",
+    "mxfp8",
     "nn",
+    "rms_norm_apply",
     "shard",
     "unshard",
 ]

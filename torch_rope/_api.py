@@ -148,7 +148,7 @@ def _rotate(
     choice("backend", backend, _dispatch.BACKENDS)
     flag("inplace", inplace)
     sources = _host.all_to_device(sources, xs[0].device)
-    if any(hasattr(tensor, "device_mesh") for tensor in (*xs, *sources)):
+    if _dtensor.among((*xs, *sources)):
         outs = _dtensor.rotate(xs, sources, tables, has_axes, key, layout, backend, inplace)
     else:
         outs = _entry.rotate(xs, sources, key, layout, backend, inplace)

@@ -31,14 +31,23 @@ def with_tables(x: Any, tables: tuple[Any, ...], rows: Any, rotary_dim: int, axi
 
 
 def _members(x: Any, sources: dict[str, Any]) -> tuple[torch.Tensor, ...]:
-    """Also checks that every tensor is dense, and on one device."""
     xs = _checks.unpack(x, (torch.Tensor,), "a torch.Tensor")
-    device = xs[0].device
-    for name, tensor in (*[(f"x[{index}]", member) for index, member in enumerate(xs)], *sources.items()):
+    _check_placement([*[(f"x[{index}]", member) for index, member in enumerate(xs)], *sources.items()])
+    return xs
+
+
+def check_tensors(**named: Any) -> None:
+    _checks.check_arrays((torch.Tensor,), "a torch.Tensor", **named)
+    _check_placement(list(named.items()))
+
+
+def _check_placement(named: list[tuple[str, Any]]) -> None:
+    """Every tensor must be dense, and on the device of the first."""
+    first, device = named[0][0].removesuffix("[0]"), named[0][1].device
+    for name, tensor in named:
         if not isinstance(tensor, torch.Tensor):
             continue
         if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device} and x on {device}; move them to one device")
+            raise ValueError(f"{name} is on {tensor.device} and {first} on {device}; move them to one device")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} is sparse or nested; pass a dense tensor, in layout='thd' if it is packed")
-    return xs

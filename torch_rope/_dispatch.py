@@ -1,4 +1,4 @@
-"""What keeps a call from the Triton kernel."""
+"""What keeps a call from the Triton kernels."""
 
 import functools
 import importlib.util
@@ -33,9 +33,14 @@ def device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
         return Obstacle("the kernel needs an NVIDIA GPU, and this is ROCm")
     if not installed:
         return Obstacle("triton is not installed")
+    return capability_obstacle(device, 8)
+
+
+@functools.cache
+def capability_obstacle(device: torch.device, major: int) -> Obstacle | None:
     # Fake tensors can name a GPU on a machine that has none.
-    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
-        return Obstacle("the kernel needs compute capability 8.0 or later")
+    if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < major:
+        return Obstacle(f"the kernel needs compute capability {major}.0 or later")
     return None
 
 
@@ -48,8 +53,10 @@ def tables_need_gradients(sources: Sequence[torch.Tensor], key: str) -> bool:
 
 
 def obstacle(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
-    if found := device_obstacle(xs[0].device, backend == KERNEL):
-        return found
+    return device_obstacle(xs[0].device, backend == KERNEL) or tensor_obstacle(xs, sources, key)
+
+
+def tensor_obstacle(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str) -> Obstacle | None:
     if torch.float64 in [x.dtype for x in xs]:
         return Obstacle("the kernel does not compute in float64")
     if 2 * decode(key).pairs > MAX_ROTARY_DIM:

@@ -1,12 +1,19 @@
 """DTensor members. Tokens and heads are independent, so each rank rotates its own shard and communicates nothing."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from shared_specs._spec import RopeSpec
 from shared_specs._table_checks import NAMES
 from torch_rope import _entry
 from torch_rope._ops import Tensors
+
+
+def among(tensors: Sequence[Any]) -> bool:
+    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
 
 
 def rotate(
@@ -51,6 +58,83 @@ def rotate(
         DTensor.from_local(out, mesh, x.placements, run_check=False, shape=x.shape, stride=_strides_like(out, x.shape))
         for x, out in zip(xs, outs, strict=True)
     ]
+
+
+def labels(layout: str) -> str:
+    return layout.replace("d", ".")
+
+
+def on_shards(
+    run: Callable[[Tensors, Any], Tensors],
+    tensors: Sequence[Any],
+    dims: Sequence[str],
+    out_dims: Sequence[str],
+    positions: Any = None,
+    spec: RopeSpec | None = None,
+) -> Tensors:
+    """`run(tensors, positions)`, on each rank's shards if they are DTensors.
+
+    `dims` and `out_dims` have a letter for each dimension that may be split, and otherwise a dot. A mesh dimension
+    splits one letter in every tensor that has it, and the others' gradients are then partial sums.
+    """
+    if not among((*tensors, positions)):
+        return run(tensors, positions)
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not all(isinstance(x, DTensor) and x.device_mesh == tensors[0].device_mesh for x in tensors):
+        raise TypeError("the arguments mix DTensors with plain tensors or other meshes; put all on one mesh")
+    mesh = tensors[0].device_mesh
+    if isinstance(positions, DTensor) and positions.device_mesh != mesh:
+        raise ValueError(f"positions is on {positions.device_mesh} and the others on {mesh}; put them on one mesh")
+    splits = [_split_letter([x.placements[at] for x in tensors], dims) for at in range(mesh.ndim)]
+
+    def placements(letters: str, lacking: Any = Replicate) -> list[Any]:
+        return [
+            Replicate() if split is None else Shard(letters.index(split)) if split in letters else lacking()
+            for split in splits
+        ]
+
+    local = [
+        x.redistribute(mesh, placements(letters)).to_local(grad_placements=placements(letters, Partial))
+        for x, letters in zip(tensors, dims, strict=True)
+    ]
+    if spec is not None:
+        token_splits = [None if split == "h" else split for split in splits]
+        positions = _local_tokens(positions, 0, mesh, token_splits, spec.axes is not None)
+    sizes = {
+        letter: (whole, part)
+        for x, shard, letters in zip(tensors, local, dims, strict=True)
+        for letter, whole, part in zip(letters, x.shape, shard.shape, strict=True)
+        if letter in splits
+    }
+
+    def assembled(out: torch.Tensor, letters: str) -> torch.Tensor:
+        # Where a result's size is not its argument's, `require_whole_blocks` has seen to an even split.
+        pairs = [(sizes.get(letter, (size, size)), size) for letter, size in zip(letters, out.shape, strict=True)]
+        shape = torch.Size([whole if size == part else whole // part * size for (whole, part), size in pairs])
+        stride = _strides_like(out, shape)
+        return DTensor.from_local(out, mesh, placements(letters), run_check=False, shape=shape, stride=stride)
+
+    return [assembled(out, letters) for out, letters in zip(run(local, positions), out_dims, strict=True)]
+
+
+def _split_letter(placements: Sequence[Any], dims: Sequence[str]) -> str | None:
+    """The first letter that one mesh dimension splits. A tensor that it places otherwise is redistributed."""
+    from torch.distributed.tensor import Shard
+
+    pairs = zip(placements, dims, strict=True)
+    found = [letters[placement.dim] for placement, letters in pairs if type(placement) is Shard]
+    return next((letter for letter in found if letter != "."), None)
+
+
+def require_whole_blocks(name: str, x: Any, dims: Sequence[int], block: int) -> None:
+    for dim in dims if among([x]) else ():
+        ranks = math.prod([x.device_mesh.size(at) for at, each in enumerate(x.placements) if each.is_shard(dim)])
+        if ranks > 1 and x.shape[dim] % (ranks * block):
+            raise ValueError(
+                f"{name} has {x.shape[dim]} entries on dimension {dim}, which {ranks} ranks cannot hold in whole "
+                f"blocks of {block}; redistribute it"
+            )
 
 
 def _token_split(placement: Any, layout: str) -> str | None:

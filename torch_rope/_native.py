@@ -1,5 +1,6 @@
 """The portable backend, in plain differentiable PyTorch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -14,11 +15,15 @@ _Entries = Sequence[torch.Tensor]
 
 
 def rotate(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, layout: str) -> list[torch.Tensor]:
+    # Autocast would have `cat` and `stack` refuse the 16-bit dtype that is not its own.
+    with without_autocast(xs[0].device):
+        return _rotate_all(xs, sources, key, layout)
+
+
+def _rotate_all(
+    xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, layout: str
+) -> list[torch.Tensor]:
     rotation, device = decode(key), xs[0].device
-    if _autocasting(device.type):
-        # Autocast would have `cat` and `stack` refuse the 16-bit dtype that is not its own.
-        with torch.autocast(device.type, enabled=False):
-            return rotate(xs, sources, key, layout)
     constants = (_tables.build if _compat.is_faked(sources[0]) else _tables.lookup)(key, device)
     positions = None
     if len(sources) > rotation.tables:
@@ -63,8 +68,9 @@ def _factors(
     return [side * rotation.amplitude for side in cos], [side * rotation.sin_scale for side in sin]
 
 
-def _autocasting(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def widened(positions: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_rope import _inplace, _ops
+from torch_rope import _fusion, _inplace, _ops
 
 
 @torch.compiler.allow_in_graph
@@ -16,3 +16,8 @@ def functional(*arguments: Any) -> list[torch.Tensor]:
 def overwrite(xs: list[torch.Tensor], *arguments: Any) -> list[torch.Tensor]:
     _inplace.rotate(xs, *arguments)
     return xs  # Dynamo wants tensors back.
+
+
+@torch.compiler.allow_in_graph
+def run(*arguments: Any) -> list[torch.Tensor]:
+    return _fusion.run(*arguments)

@@ -22,9 +22,9 @@ Tensors = Sequence[torch.Tensor]
 @functools.cache
 def launch() -> ModuleType:
     """Imported on first use, because Triton may be missing."""
-    from torch_rope._kernels import launch
+    from torch_rope._kernels import rotate
 
-    return launch
+    return rotate
 
 
 def uses_kernel(xs: Tensors, sources: Tensors, key: str, backend: str) -> bool:

@@ -17,10 +17,8 @@ from shared_specs._cases import CASES
 from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
 from tests.tables import EVERY_FORM, WITH_AXES
-from torch_rope import _tables
-from torch_rope._kernels import launch, positions
-from torch_rope._kernels.rotate import rope_rotate
-from torch_rope._kernels.tiling import Tuning
+from torch_rope import _dispatch
+from torch_rope._kernels import launch, positions, rotate
 
 
 @contextlib.contextmanager
@@ -42,10 +40,23 @@ def compile_case(case, dtype, capability, *, inplace=False, backward=False):
 
 
 def compile_call(xs, sources, rotation, layout, capability, inplace=False):
-    plan = launch.plan(launch.geometries(*xs, *xs), launch.geometries(*sources), rotation, layout, inplace, Tuning())
-    tensors = (xs, xs, sources, _tables.build(rotation.key, "cpu"))
+    return _compile(rotate.plan(xs, xs, sources, rotation.key, layout, inplace), xs, xs, sources, capability)
+
+
+def _compile(launcher, ins, outs, sources, capability):
     with target(capability):
-        return rope_rotate.warmup(*tensors, *plan.arguments, grid=plan.grid, num_warps=plan.warps)
+        return launcher.kernel.warmup(*launcher.bind(ins, outs, sources, None), grid=(1,), **launcher.options)
+
+
+@contextlib.contextmanager
+def compiling(capability):
+    """Calls on the Triton backend compile their kernels, and add them to a list instead of running them."""
+    kernels = []
+    with (
+        mock.patch.object(launch.Launcher, "__call__", lambda *call: kernels.append(_compile(*call, capability))),
+        mock.patch.object(_dispatch, "device_obstacle", return_value=None),
+    ):
+        yield kernels
 
 
 def report(capability):

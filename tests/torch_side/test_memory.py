@@ -10,10 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_rope
 from shared_specs import RopeSpec
-from shared_specs._rotation import PAIRINGS, decode
+from shared_specs._rotation import PAIRINGS
 from tests.machine import DEVICE
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope._kernels import launch
+from torch_rope._kernels import rotate, tiling
 from torch_rope._kernels.tiling import Tuning
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
@@ -61,13 +61,12 @@ def test_in_place_on_slices_leaves_their_neighbours_alone(backend, pairing):
 
 @pytest.mark.parametrize("tuning", [Tuning(), Tuning(512, 2, 1), Tuning(8192, 8, 4), Tuning(32768, 32, 8)], ids=str)
 @pytest.mark.parametrize("heads", [12, 7])
-def test_the_last_block_writes_nothing_outside_the_output(heads, tuning):
+def test_the_last_block_writes_nothing_outside_the_output(heads, tuning, monkeypatch):
     spec, x, positions = RopeSpec(48, placement="trailing"), tensor(4, 1, heads, 192), count(1)
     buffer = torch.full((6, 2, heads + 9, 300), 777.0, device=DEVICE)
     out = buffer[1:5, :1, 1 : heads + 1, 4:196]
-    launcher = launch.plan(
-        launch.geometries(x, out), launch.geometries(positions), decode(spec._keys[0]), "bshd", False, tuning
-    )
+    monkeypatch.setattr(tiling, "ROTATION", tuning)
+    launcher = rotate.plan((x,), (out,), (positions,), spec._keys[0], "bshd", False)
     launcher((x,), (out,), (positions,))
     assert_rotated([out], [x], spec, positions)
     assert (buffer == 777).sum() == buffer.numel() - out.numel()

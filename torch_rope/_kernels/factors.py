@@ -58,7 +58,7 @@ def _widened(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def find(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def _find(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """The cos and sin of each pair's first output channel, and of its second, as `[tokens, pairs]`."""
     if FORM.tables == 0:
         constants, _, _, at, axis_stride = shared
@@ -75,3 +75,21 @@ def find(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, FORM: tl.constex
     if FORM.adjoint:
         sin_u, sin_v = sin_v, sin_u
     return cos_u.to(tl.float32), sin_u.to(tl.float32), cos_v.to(tl.float32), sin_v.to(tl.float32)
+
+
+@triton.jit
+def per_token(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    """What `maths.rotate_pairs` takes, as `[tokens, pairs]`. `angles` holds the kernel's arguments of these names."""
+    sources, constants, table_strides, row_count, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale = angles
+    outer, inner, live = tokens
+    at = (outer * outer_stride + inner * inner_stride)[:, None]  # into the positions or rows
+    shared = constants, table_strides, row_count, at, axis_stride
+    cos_u, sin_u, cos_v, sin_v = _find(sources, (outer[:, None], inner[:, None], live[:, None]), shared, FORM)
+    return cos_u * cos_scale, sin_u * sin_scale, cos_v * cos_scale, sin_v * sin_scale
+
+
+@triton.jit
+def per_head(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    """Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse."""
+    cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, FORM)
+    return cos_u[:, None, :], sin_u[:, None, :], cos_v[:, None, :], sin_v[:, None, :]

@@ -1,5 +1,7 @@
 """Device functions that Triton's interpreter needs done another way."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -28,3 +30,64 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = value.to(dtype)
     return result
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To float32. The interpreter gets subnormal bfloat16 numbers wrong."""
+    if _INTERPRETED and value.dtype == tl.bfloat16:
+        result = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        result = value.to(tl.float32)
+    return result
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest_magnitude(value: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The bits of the largest float32 magnitude along an axis, or of a NaN. The interpreter reduces slowly."""
+    if _INTERPRETED:
+        bits = tl.max(value.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
+    else:
+        bits = tl.reduce(tl.abs(value), AXIS, _larger).to(tl.int32, bitcast=True)
+    return bits
+
+
+@triton.jit
+def e4m3(value: tl.tensor) -> tl.tensor:
+    """The bits of the nearest E4M3 number, saturating at 448. The interpreter rounds to it wrongly."""
+    if _INTERPRETED:
+        magnitude = tl.minimum(tl.abs(value), 448.0)
+        bits = magnitude.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xFF  # There float32 has steps of 2**-9.
+        code = tl.where(magnitude < 0.015625, subnormal, normal) | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)
+        result = tl.where(value == value, code, 0x7F).to(tl.uint8)
+    else:
+        result = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The interpreter would multiply the bits of bfloat16 numbers."""
+    if _INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+def _interpreted_bound(value: Any) -> int:
+    return int(value.handle.data.item())
+
+
+@triton.jit
+def _compiled_bound(value: tl.tensor) -> tl.tensor:
+    return value
+
+
+# A scalar as an argument of `range`, which the interpreter cannot convert with NumPy 2.5.
+bound = _interpreted_bound if INTERPRETED else _compiled_bound

@@ -1,4 +1,4 @@
-"""How the rotation kernel cuts tensors into blocks."""
+"""How the kernels cut tensors into blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from shared_specs._rotation import Rotation
 
 MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
+MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
+PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,29 @@ class Tuning:
     block_bytes: int = 2048
     max_heads: int = 32
     warps: int = 1
+    max_kept: int = 1024  # the most channels outside the pairs that a block holds at once
+    steps: int = 1  # how many blocks of tokens a program takes in turn
+
+
+@dataclass(frozen=True)
+class Product:
+    """A tile of a matrix product."""
+
+    rows: int = 128
+    columns: int = 256
+    depth: int = 64
+    warps: int = 8
+    stages: int = 3
+    band: int = 16  # tiles
+    per_processor: int = 1
+    flatten: bool = True
+
+
+ROTATION = Tuning()
+NORM = Tuning(max_kept=MAX_NORM_WIDTH)
+NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=8)
+SPLIT = Tuning()
+PRODUCT = Product()
 
 
 @dataclass(frozen=True)
@@ -49,9 +74,14 @@ class Form:
     block_tokens: int
     block_pairs: int
     warps: int
+    steps: int
+
+    def runs(self, tokens: int) -> int:
+        """How many runs of tokens there are, each with `blocks` programs."""
+        return -(-tokens // (self.block_tokens * self.steps))
 
 
-def _power_above(value: int) -> int:
+def power_above(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
@@ -65,12 +95,12 @@ def choose_form(
     tuning: Tuning,
 ) -> Form:
     """`members` holds the heads and width of each. Block sizes are powers of two."""
-    block_pairs = _power_above(rotation.pairs)
+    block_pairs = power_above(rotation.pairs)
     moved = 2 * rotation.pairs if inplace else max(width for _, width in members)
-    rows = max(1, tuning.block_bytes // (_power_above(moved) * itemsize))
+    rows = max(1, tuning.block_bytes // (power_above(moved) * itemsize))
     tiles, blocks = [], 0
     for heads, width in members:
-        block_heads = min(rows, tuning.max_heads, _power_above(heads))
+        block_heads = min(rows, tuning.max_heads, power_above(heads))
         # Masked heads move no bytes, but they take registers from those that do.
         while block_heads > 1 and -heads % block_heads > heads / 4:
             block_heads //= 2
@@ -82,7 +112,7 @@ def choose_form(
                 rotation.kept_start(),
                 kept,
                 block_heads,
-                block_kept=min(_power_above(kept), 1024),
+                block_kept=min(power_above(kept), tuning.max_kept),
                 first_block=blocks,
                 end_block=blocks - (-heads // block_heads),
             )
@@ -102,5 +132,6 @@ def choose_form(
         blocks,
         block_tokens=rows // max(tile.block_heads for tile in tiles),
         block_pairs=block_pairs,
-        warps=min(16, max(tuning.warps, block_pairs // 256)),
+        warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),
+        steps=tuning.steps,
     )

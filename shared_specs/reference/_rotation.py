@@ -1,17 +1,13 @@
-"""The definition, in NumPy float64. Every backend is tested against it."""
+"""The rotation, by positions or by the caller's tables."""
 
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _packing, _packing_checks, _table_checks
-from shared_specs._parallel import ContextParallel
+from shared_specs import _checks, _table_checks
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._spec import RopeSpec
-from shared_specs._values import integer
-
-__all__ = ["apply", "apply_angles", "apply_cos_sin", "make_positions", "shard", "unshard"]
 
 _Floats = npt.NDArray[np.float64]
 _Complexes = npt.NDArray[np.complex128]
@@ -74,33 +70,6 @@ def apply_angles(
     """`apply_cos_sin` with `amplitude` times the cos and sin of `angles`, which have the range of positions."""
     spec = RopeSpec(rotary_dim, pairing=pairing, placement=placement, amplitude=amplitude, axes=axes)
     return _by_tables(x, [angles], rows, spec, layout, inverse)
-
-
-def make_positions(
-    tokens: int, *, offset: Any = 0, cu_seqlens: Any = None, cp: ContextParallel | None = None
-) -> npt.NDArray[np.int32]:
-    """The positions of this rank's `tokens` tokens, counted from `offset` and restarting at each sequence."""
-    tokens = integer("tokens", tokens, least=0)
-    offset, cu, cp = _packing_checks.check_positions(tokens, offset, cu_seqlens, cp, ())
-    return _packing.positions(np, np.arange(tokens), _integers(offset), _integers(cu), cp).astype(np.int32)
-
-
-def shard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> npt.NDArray[Any]:
-    """The tokens of `x` that this rank holds."""
-    axis, cu, cp = _packing_checks.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
-    rows, _ = _packing.shard_rows(np, np.arange(np.shape(x)[axis] // cp.size), _integers(cu), cp)
-    return np.take(x, rows, axis)
-
-
-def unshard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> npt.NDArray[Any]:
-    """Puts all ranks' shards, concatenated in rank order, back in token order."""
-    axis, cu, cp = _packing_checks.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
-    rows, _ = _packing.unshard_rows(np, np.arange(np.shape(x)[axis]), _integers(cu), cp)
-    return np.take(x, rows, axis)
-
-
-def _integers(values: Any) -> npt.NDArray[np.int64] | None:
-    return None if values is None else np.array(values, np.int64)
 
 
 def _by_tables(x: Any, tables: list[Any], rows: Any, spec: RopeSpec, layout: str, inverse: bool) -> Any:

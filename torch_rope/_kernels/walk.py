@@ -1,0 +1,147 @@
+"""How a kernel counts tokens, and finds each one's heads and angles.
+
+Tokens are counted along two dimensions, outer and inner. A tensor's strides are (outer, inner, head) in bytes, then
+the channel's in elements.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from shared_specs import _checks
+from shared_specs._rotation import Rotation
+from torch_rope._kernels.tiling import Form, Tuning, choose_form
+
+# Compiling for the values of these arguments would make a kernel for each length.
+LENGTHS = ["row_count", "axis_stride", "outer_stride", "inner_stride", "tokens", "inner_size"]
+
+
+class Walk:
+    """The host's side. Tokens go in the order in which they lie in `x`, unless `dims` names outer and inner."""
+
+    def __init__(
+        self,
+        x: torch.Tensor,
+        sources: Sequence[torch.Tensor],
+        rotation: Rotation,
+        layout: str,
+        dims: Sequence[int] | None = None,
+    ) -> None:
+        self._rotation, self._layout, self._head_dim = rotation, layout, layout.index("h")
+        if dims is None:
+            dims = [dim for dim in range(len(layout) - 1) if dim != self._head_dim and x.shape[dim] > 1]
+            dims.sort(key=lambda dim: -x.stride(dim))
+        self._dims = outer, inner = [None, None, *dims][-2:]
+        batch, length = _checks.batch_and_length(x.shape, layout)
+        self.tokens = batch * length
+
+        tables = sources[: rotation.tables]
+        self._axes = max(rotation.axes, default=0) + 1
+        self._per_channel = any(table.shape[-1] > rotation.pairs for table in tables)
+        if len(sources) > rotation.tables:
+            positions = self._aligned(sources[-1], 0)
+            position_strides = _steps(positions, -1, outer, inner)
+            table_strides = tuple(_strides(table, None, -2, 0 if rotation.axes else None) for table in tables)
+            self._axes = self._axes if tables else positions.shape[-1]
+        else:
+            position_strides = [0, 0, 0]
+            table_strides = tuple(_strides(self._aligned(table, 1), outer, inner, -2) for table in tables)
+        sizes = (self.tokens, 1 if inner is None else x.shape[inner])
+        row_count = tables[0].shape[-2] if tables else 0
+        self._shared = (table_strides, row_count, *position_strides, *sizes, rotation.amplitude, rotation.sin_scale)
+
+    def _aligned(self, source: torch.Tensor, trailing: int) -> torch.Tensor:
+        """With the token dimensions numbered as in x, and the axes after them."""
+        aligned = _checks.align_positions(source, self._layout, bool(self._rotation.axes), trailing)
+        return aligned.movedim(0, len(self._layout) - 1)
+
+    def arguments(self, *groups: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        """The strides of each group of tensors, then the arguments from `table_strides` to `sin_scale`."""
+        strides = (tuple(_strides(x, *self._dims, self._head_dim) for x in group) for group in groups)
+        return *strides, *self._shared
+
+    def form(self, members: Sequence[torch.Tensor], tuning: Tuning, inplace: bool = False) -> Form:
+        sizes = [(x.shape[self._head_dim], x.shape[-1]) for x in members]
+        itemsize = max(x.itemsize for x in members)
+        return choose_form(sizes, itemsize, self._rotation, self._axes, self._per_channel, inplace, tuning)
+
+
+def _steps(tensor: torch.Tensor, *dims: int | None) -> list[int]:
+    return [0 if dim is None or tensor.shape[dim] == 1 else tensor.stride(dim) for dim in dims]
+
+
+def _strides(tensor: torch.Tensor, *dims: int | None) -> tuple[int, ...]:
+    return *(step * tensor.itemsize for step in _steps(tensor, *dims)), tensor.stride(-1)
+
+
+@triton.jit
+def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The outer and inner index of `COUNT` tokens from `first` on, and which of them come before `end`."""
+    token = first + tl.arange(0, COUNT)
+    outer = token // inner_size
+    return outer, token - outer * inner_size, token < end
+
+
+@triton.jit
+def heads(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor) -> tl.tuple:
+    """Pointers to the first channel of each head, and the step to the next channel."""
+    # In bytes, Triton's test for multiples of 16 is exactly the test for 16-byte accesses.
+    size: tl.constexpr = base.dtype.element_ty.primitive_bitwidth // 8
+    token = tokens[0] * (strides[0] // size) + tokens[1] * (strides[1] // size)
+    return base + (token[:, None, None] + head.to(tl.int64) * (strides[2] // size)), strides[3]
+
+
+@triton.jit
+def load(
+    heads: tl.tuple, live: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, other: tl.tensor = None
+) -> tl.tensor:
+    channel = tl.arange(0, BLOCK)[None, None, :]
+    return tl.load(heads[0] + (first + channel).to(tl.int64) * heads[1], live & (channel < count), other)
+
+
+@triton.jit
+def store(heads: tl.tuple, live: tl.tensor, first: tl.tensor, count: tl.tensor, value: tl.tensor) -> None:
+    channel = tl.arange(0, value.shape[2])[None, None, :]
+    tl.store(heads[0] + (first + channel).to(tl.int64) * heads[1], value, live & (channel < count))
+
+
+@triton.jit
+def copy(
+    source: tl.tuple, target: tl.tuple, live: tl.tensor, firsts: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """`firsts` holds the first channel of the source and of the target."""
+    for done in range(0, COUNT, BLOCK):
+        store(target, live, firsts[1] + done, COUNT - done, load(source, live, firsts[0] + done, COUNT - done, BLOCK))
+
+
+@triton.jit
+def load_pairs(
+    heads: tl.tuple,
+    live: tl.tensor,
+    first: tl.tensor,
+    ADJACENT: tl.constexpr,
+    FORM: tl.constexpr,
+    other: tl.tensor = None,
+) -> tl.tuple:
+    if ADJACENT:
+        both = load(heads, live, first, 2 * FORM.pairs, 2 * FORM.block_pairs, other)
+        u, v = tl.split(tl.reshape(both, both.shape[0], both.shape[1], FORM.block_pairs, 2))
+    else:
+        u = load(heads, live, first, FORM.pairs, FORM.block_pairs, other)
+        v = load(heads, live, first + FORM.pairs, FORM.pairs, FORM.block_pairs, other)
+    return u, v
+
+
+@triton.jit
+def store_pairs(
+    heads: tl.tuple, live: tl.tensor, first: tl.tensor, pairs: tl.tuple, ADJACENT: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    u, v = pairs
+    if ADJACENT:
+        store(heads, live, first, 2 * FORM.pairs, tl.interleave(u, v))
+    else:
+        store(heads, live, first, FORM.pairs, u)
+        store(heads, live, first + FORM.pairs, FORM.pairs, v)

@@ -1,0 +1,155 @@
+"""MXFP8: E4M3 codes, with one power-of-two scale for each block of 32."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shared_specs import _mxfp8
+from shared_specs._backends import Obstacle
+from shared_specs._mxfp8 import BLOCK
+from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion
+from torch_rope._ops import Tensors
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mxfp8(_mxfp8.Fields):
+    """A quantised tensor. Its fields have no gradient, and those of a direction that was not asked for are None.
+
+    Attributes:
+        rowwise, columnwise: `float8_e4m3fn` codes, in the tensor's own shape.
+        rowwise_scales, columnwise_scales: `uint8` exponents with a bias of 127, one for each block.
+    """
+
+    _dtype: torch.dtype
+    _anchor: torch.Tensor | None
+
+    def dequantize(self, which: str = "rowwise") -> torch.Tensor:
+        """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""
+        codes, scales, axis = self._pick(which)
+
+        def run(tensors: Tensors, _: Any) -> Tensors:
+            return [_dequantized(tensors[0], tensors[1], axis).to(self._dtype)]
+
+        dims = _labels(codes.ndim)
+        (values,) = _dtensor.on_shards(run, (codes, scales), [dims, dims], [dims])
+        return values if self._anchor is None else values + self._anchor
+
+
+Mxfp8.__module__ = "torch_rope.mxfp8"  # Pickles name a class by its module.
+
+
+def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None, backend: str = "auto") -> Mxfp8:
+    """Quantises `x`, bit for bit as the reference does.
+
+    Args:
+        which: `"rowwise"` blocks run along the last dimension, which must be a multiple of 32. `"columnwise"` ones
+            run along `axis`, and the last may be short. `"both"` makes each from `x`.
+        axis: The dimension of the tokens. By default that of `[tokens, width]`, `"thd"` or `"bshd"`.
+    """
+    _arguments.check_tensors(x=x)
+    axis = _mxfp8.check("x", x, which, axis)
+    dims = _labels(x.ndim)
+    _dtensor.require_whole_blocks("x", x, [] if which == "rowwise" else [axis], BLOCK)
+
+    def on_shards(step: type[_fusion.Step], settings: tuple[Any, ...], x: torch.Tensor, count: int) -> Tensors:
+        return _dtensor.on_shards(lambda xs, _: _entry.fused(step, settings, xs, backend), [x], [dims], [dims] * count)
+
+    parts = on_shards(Quantize, (which, axis), x.detach(), 4 if which == "both" else 2)
+    anchor = on_shards(Anchor, (), x, 1)[0] if tracked(x) else None
+    return Mxfp8(*_mxfp8.fields(which, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
+
+
+def _labels(ndim: int) -> str:
+    return "".join([chr(ord("A") + dim) for dim in range(ndim - 1)]) + "."
+
+
+def tracked(*tensors: torch.Tensor) -> bool:
+    return _compat.transforms_active() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchor(_fusion.Step):
+    """Negative zeros, whose sum with any value is that value. They take no memory, and pass their gradient to `x`."""
+
+    name = "mxfp8_anchor"
+
+    def run(self, tensors: Tensors, backend: str) -> Tensors:
+        return self.portable(*tensors) if _compat.transforms_active() else self(*tensors)
+
+    def portable(self, *tensors: torch.Tensor) -> Tensors:
+        finite = torch.where(tensors[0].isfinite(), tensors[0], 0)
+        return [-(finite.detach() - finite)]
+
+    def _shape(self, *tensors: torch.Tensor) -> Sequence[int]:
+        return tensors[0].shape
+
+    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        shape = self._shape(*tensors)
+        return [tensors[0].new_empty_strided(shape, [0] * len(shape))]
+
+    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+        outs[0][(slice(1),) * outs[0].ndim].fill_(-0.0)
+
+    def unsaved(self) -> int:
+        return 1
+
+    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
+        return grads
+
+
+def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    """float32 for a biased `exponent` from 0, where it is subnormal, to 254. NaN outside those."""
+    bits = torch.where(exponent == 0, 1 << 22, exponent << 23)
+    return torch.where((exponent < 0) | (exponent > 254), math.nan, bits.view(torch.float32))
+
+
+def _spread(scales: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    return scales.repeat_interleave(BLOCK, axis).narrow(axis, 0, size)
+
+
+def _dequantized(codes: torch.Tensor, scales: torch.Tensor, axis: int) -> torch.Tensor:
+    return codes.float() * _spread(_power_of_two(scales.int()), axis, codes.shape[axis])
+
+
+def _quantized(x: torch.Tensor, axis: int) -> Tensors:
+    size, magnitudes = x.shape[axis], x.view(torch.int32) & 0x7FFFFFFF
+    padded = torch.nn.functional.pad(magnitudes, [0, 0] * (x.ndim - 1 - axis) + [0, -size % BLOCK])
+    bits = padded.unflatten(axis, ((size + BLOCK - 1) // BLOCK, BLOCK)).amax(axis + 1)
+    finite = torch.where(bits <= _mxfp8.LAST_AT_ZERO, 0, ((bits + _mxfp8.CARRY) >> 23) - _mxfp8.SHIFT)
+    scales = torch.where(bits < _mxfp8.INFINITY, finite, _mxfp8.INFINITE_SCALE + (bits > _mxfp8.INFINITY).int())
+    scaled = (x * _spread(_power_of_two(254 - scales), axis, size)).clamp(-_mxfp8.LARGEST_CODE, _mxfp8.LARGEST_CODE)
+    codes = torch.where(scaled.isnan(), _mxfp8.NAN_CODE, scaled.to(torch.float8_e4m3fn).view(torch.uint8))
+    return codes.view(torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(_fusion.Step):
+    name = "mxfp8_quantize"
+    which: str
+    axis: int
+
+    def portable(self, *tensors: torch.Tensor) -> Tensors:
+        x = tensors[0].float()
+        return [part for axis in _mxfp8.block_axes(self.which, x.ndim, self.axis) for part in _quantized(x, axis)]
+
+    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
+        return _dispatch.capability_obstacle(tensors[0].device, 9)
+
+    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.empty(tensors[0], tensors[0].shape)
+
+    def empty(self, like: torch.Tensor, shape: Any) -> list[torch.Tensor]:
+        return [
+            like.new_empty(size, dtype=dtype)
+            for axis in _mxfp8.block_axes(self.which, len(shape), self.axis)
+            for size, dtype in ((shape, torch.float8_e4m3fn), (_mxfp8.scales_shape(shape, axis), torch.uint8))
+        ]
+
+    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+        from torch_rope._kernels import launch, mxfp8
+
+        bits = [out.view(torch.uint8) for out in outs]
+        launch.run(mxfp8.plan, [tensors[0].contiguous()], bits, (), self.which, self.axis)
