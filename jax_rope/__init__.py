@@ -3,7 +3,9 @@
 import importlib
 from types import ModuleType
 
+from jax_rope import mla, mxfp8
 from jax_rope._api import apply, apply_angles, apply_cos_sin, explain
+from jax_rope._norm import rms_norm_apply
 from jax_rope._packing import make_positions, shard, unshard
 from shared_specs import (
     INVALID_POSITION,
@@ -35,7 +37,10 @@ __all__ = [
     "apply_cos_sin",
     "explain",
     "make_positions",
+    "mla",
     "mrope_axes",
+    "mxfp8",
+    "rms_norm_apply",
     "shard",
     "unshard",
 ]

@@ -1,23 +1,19 @@
 """The rotations, and `explain`."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_rope import _dispatch, _primitive
-from jax_rope._sources import Positions, Sources, split_positions
+from jax_rope import _arguments, _dispatch, _primitive
 from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
-from shared_specs._values import choice
 
 _Arrays = TypeVar("_Arrays")
-_ARRAYS = (jax.Array, np.ndarray)
 
 
 def apply(
@@ -44,8 +40,8 @@ def apply(
     Returns:
         Arrays with the structure, shapes and dtypes of `x`.
     """
-    members, rotation, positions = _checked(x, spec, positions, layout, inverse, backend)
-    return cast(_Arrays, _checks.repack(x, rotate_checked(members, _split(positions), (), rotation, layout, backend)))
+    members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, inverse, backend)
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, (), rotation, layout, backend)))
 
 
 def apply_cos_sin(
@@ -100,24 +96,12 @@ def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", bac
 
     Members of `x` are dispatched one by one. The answer is `"xla"` if any of them falls back.
     """
-    members, rotation, _ = _checked(x, spec, positions, layout, False, backend)
+    members, rotation, _ = _arguments.with_positions(x, spec, positions, layout, False, backend)
     if backend == _dispatch.INTERPRET:
         for member in members:
-            _dispatch.require_interpretable(member, (), rotation)
+            _dispatch.refuse_to_interpret(_dispatch.array_obstacle(member, (), rotation))
     obstacles = (_dispatch.obstacle(jax.typeof(m), (), rotation, _dispatch.platform_of(m)) for m in members)
     return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, next(filter(None, obstacles), None))
-
-
-def _checked(
-    x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
-) -> tuple[tuple[Any, ...], Rotation, Any]:
-    members = _members(x, backend)
-    rotation = decode(_checks.rotation_key(spec, inverse))
-    if not isinstance(positions, jax.Array):
-        positions = _checks.host_positions(positions)
-    _checks.check_call(members, spec, positions, layout)
-    _refuse_narrowing(("x", member) for member in members)
-    return members, rotation, positions
 
 
 def _by_tables(
@@ -129,33 +113,20 @@ def _by_tables(
     layout: str,
     backend: str,
 ) -> _Arrays:
-    members = _members(x, backend)
+    members = _arguments.members(x, backend)
     key, axis_count = _table_checks.rotation_key(len(tables), rotary_dim, *form)
     named = list(zip(_table_checks.NAMES[len(tables)], tables, strict=False))
     for name, table in named:
-        if not isinstance(table, _ARRAYS):
+        if not isinstance(table, _arguments.ARRAYS):
             raise TypeError(f"{name} must be a JAX array, got {type(table).__name__}")
     if rows is not None and not isinstance(rows, jax.Array):
         rows = _table_checks.host_rows(rows, tables[0])
     _table_checks.check_call(members, tables, rows, rotary_dim, axis_count, layout)
-    _refuse_narrowing([*(("x", member) for member in members), *named])
-    return cast(_Arrays, _checks.repack(x, rotate_checked(members, _split(rows), tables, decode(key), layout, backend)))
-
-
-def _members(x: Any, backend: str) -> tuple[Any, ...]:
-    choice("backend", backend, _dispatch.BACKENDS)
-    return _checks.unpack(x, _ARRAYS, "a JAX array")
-
-
-def _refuse_narrowing(named: Iterable[tuple[str, Any]]) -> None:
-    for name, array in named:
-        if jax.typeof(array).dtype != array.dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
-
-
-def _split(positions: Any) -> Any:
-    """Host values are split on the host: JAX would first narrow 64-bit values to 32 bits."""
-    return split_positions(positions, np) if isinstance(positions, np.ndarray) else positions
+    _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
+    return cast(
+        _Arrays,
+        _checks.repack(x, rotate_checked(members, _arguments.split(rows), tables, decode(key), layout, backend)),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -163,11 +134,5 @@ def rotate_checked(
     members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:
     """`given` is the positions, the rows or None."""
-    given, has_axes = jax.lax.stop_gradient(given), bool(rotation.axes)
-    if given is not None and not isinstance(given, Positions):
-        given = split_positions(given, jnp)
-    sources = Sources(tables, given).map(
-        lambda part: _checks.align_positions(jnp.asarray(part), layout, has_axes, trailing=int(given is None)),
-        lambda table: jnp.asarray(table if has_axes else table[None]),
-    )
+    sources = _arguments.sources(given, tables, rotation, layout)
     return _primitive.rotate([jnp.asarray(member) for member in members], sources, rotation, backend)

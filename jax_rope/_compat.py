@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from shared_specs._backends import UnsupportedError
 
@@ -37,6 +38,14 @@ def split_like(sharding: Any, ndim: int, dims: Sequence[int | None]) -> Any:
     shape = [1 if dim is None else grid.shape[dim] for dim in dims]
     grid = np.moveaxis(grid, kept, range(len(kept))).reshape(*shape, -1)
     return GSPMDSharding(devices, HloSharding.subgroup_with_device_ordering(grid, [OpSharding.Type.REPLICATED]))
+
+
+def shard_groups(sharding: Any, ndim: int) -> tuple[Mesh, list[list[int]]]:
+    """A flat mesh of the devices of a `split_like` sharding, and the groups of them that hold each shard once."""
+    given, devices = sharding._to_xla_hlo_sharding(ndim), sharding._device_assignment
+    order = given.tile_assignment_devices() if given.is_tiled() else range(len(devices))
+    shards = np.prod(given.tile_assignment_dimensions()[:ndim]) if given.is_tiled() else 1
+    return Mesh(np.array(devices), ("devices",)), np.reshape(order, (shards, -1)).T.tolist()
 
 
 def device_count(ctx: Any) -> int | None:

@@ -44,13 +44,23 @@ def device_obstacle(platform: str) -> Obstacle | None:
     return None
 
 
-def array_obstacle(x: Any, tables: Sequence[Any], rotation: Rotation) -> Obstacle | None:
-    if any(array.dtype == np.float64 for array in (x, *tables)):
+def type_obstacle(arrays: Sequence[Any]) -> Obstacle | None:
+    if any(array.dtype == np.float64 for array in arrays):
         return Obstacle("the kernel does not compute in float64")
-    if any(jax.export.is_symbolic_dim(size) for array in (x, *tables) for size in array.shape):
+    if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
         return Obstacle("the kernel needs static shapes")
-    if x.shape[-1] > tiling.MAX_WIDTH:
+    return None
+
+
+def width_obstacle(*arrays: Any) -> Obstacle | None:
+    if any(array.shape[-1] > tiling.MAX_WIDTH for array in arrays):
         return Obstacle(f"the kernel takes heads of at most {tiling.MAX_WIDTH} channels")
+    return None
+
+
+def array_obstacle(x: Any, tables: Sequence[Any], rotation: Rotation) -> Obstacle | None:
+    if found := type_obstacle([x, *tables]) or width_obstacle(x):
+        return found
     if not tiling.pairs_per_vector(rotation, x.shape[-1], x.dtype.itemsize, tiling.Tuning.of(rotation)):
         return Obstacle("the kernel loads an adjacent pair as one word, which needs an even head width")
     return None
@@ -69,6 +79,6 @@ def obstacle(x: Any, tables: Sequence[Any], rotation: Rotation, platform: str) -
     return device_obstacle(platform) or array_obstacle(x, tables, rotation) or mesh_obstacle(x)
 
 
-def require_interpretable(x: Any, tables: Sequence[Any], rotation: Rotation) -> None:
-    if found := array_obstacle(x, tables, rotation):
+def refuse_to_interpret(found: Obstacle | None) -> None:
+    if found:
         raise UnsupportedError(f"backend={INTERPRET!r} cannot run this call: {found.reason}. Use backend={PORTABLE!r}.")

@@ -23,6 +23,12 @@ def rotate(x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotatio
     return jnp.concatenate(pieces, axis=-1).view(x.dtype)
 
 
+def rotate_differentiably(x: jax.Array, sources: Sources, table: Frequencies, rotation: Rotation) -> jax.Array:
+    start = rotation.start(x.shape[-1])
+    rotated = _rotated_pieces(x, sources, table, rotation)
+    return jnp.concatenate([x[..., :start], *rotated, x[..., start + 2 * rotation.pairs :]], axis=-1)
+
+
 def parts_from_tables(
     xs: Sequence[jax.Array], sources: Sources, rotation: Rotation, tables: Sequence[jax.Array]
 ) -> list[jax.Array]:

@@ -2,7 +2,6 @@
 
 It is linear in x, so its derivative is itself and its transpose is another rotation: no activation is saved.
 Only the derivative with respect to a table needs x, and XLA computes it.
-The backend is chosen during lowering, the first point at which the platform and the mesh are known.
 """
 
 import functools
@@ -14,12 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AxisType
 
-from jax_rope import _compat, _dispatch, _maths, _native, _sharding
+from jax_rope import _dispatch, _lowering, _maths, _native, _sharding
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Positions, Sources
-from shared_specs._backends import Obstacle, choose_and_warn
 from shared_specs._rotation import Rotation
 
 _rotate_p = Primitive("rope_rotate")  # Its operands are `count` members, then the sources' leaves.
@@ -31,7 +28,7 @@ _Arrays = Sequence[jax.Array]
 def rotate(xs: _Arrays, sources: Sources, rotation: Rotation, backend: str) -> list[jax.Array]:
     if backend == _dispatch.INTERPRET:
         for x in xs:
-            _dispatch.require_interpretable(x, sources.tables, rotation)
+            _dispatch.refuse_to_interpret(_dispatch.array_obstacle(x, sources.tables, rotation))
         return _interpreted(list(xs), sources, rotation)
 
     def bind(xs: _Arrays, sources: Sources) -> list[jax.Array]:
@@ -68,16 +65,6 @@ def _interpreted_backward(rotation: Rotation, saved: Any, grads: _Arrays) -> tup
 
 
 _interpreted.defvjp(_interpreted_forward, _interpreted_backward)
-
-
-@functools.partial(jax.jit, static_argnames=("count", "rotation", "backend"))
-def _compiled(*operands: jax.Array, count: int, rotation: Rotation, backend: str) -> Any:
-    return _rotate_p.bind(*operands, count=count, rotation=rotation, backend=backend)
-
-
-def _eager(*operands: jax.Array, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
 
 
 def _on_chosen(function: Callable[[Any], Any], values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
@@ -149,16 +136,9 @@ def _with_stacked_rows(sources: Sources) -> Sources:
 
 
 def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotation, backend: str) -> Any:
-    aval, tables = ctx.avals_in[0], ctx.avals_in[count : count + rotation.tables]
-    local = _compat.device_count(ctx) == 1 or AxisType.Manual in aval.sharding.mesh.axis_types
-
-    def uses_kernel(member: Any) -> bool:
-        obstacle = _dispatch.obstacle(member, tables, rotation, platform)
-        if obstacle is None and not local and _compat.is_export(ctx):
-            obstacle = Obstacle("the kernel cannot be exported for several devices outside shard_map")
-        return choose_and_warn(backend, _dispatch.KERNEL, _dispatch.PORTABLE, obstacle) == _dispatch.KERNEL
-
-    chosen = [uses_kernel(member) for member in ctx.avals_in[:count]]
+    tables = ctx.avals_in[count : count + rotation.tables]
+    obstacles = [_dispatch.obstacle(member, tables, rotation, platform) for member in ctx.avals_in[:count]]
+    chosen = [_lowering.uses_kernel(ctx, obstacle, backend) for obstacle in obstacles]
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         sources = Sources.of(operands[count:], rotation)
@@ -166,7 +146,7 @@ def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotati
         def fused(xs: _Arrays) -> list[jax.Array]:
             table = _maths.frequencies(rotation, sources, jnp.float32)
             kernel = functools.partial(_kernel, rotation=rotation)
-            if local:
+            if _lowering.is_local(ctx):
                 return kernel(xs, sources, table)
             # Members may be sharded differently, and then each needs its own share of the sources.
             return [_sharding.on_each_shard(kernel, x, sources, table) for x in xs]
@@ -177,19 +157,11 @@ def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotati
             for x, done in pairs
         ]
 
-    if local and (any(chosen) or aval.manual_axis_type.varying):
-        # Only the shapes matter on one device, and constants would not match the operands' mesh types.
-        bare = [jax.core.ShapedArray(operand.shape, operand.dtype) for operand in ctx.avals_in]
-        ctx = ctx.replace(avals_in=bare, avals_out=bare[:count])
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    return mlir.lower_fun(run, multiple_results=True)(_lowering.bare(ctx, any(chosen)), *operands)
 
 
-_rotate_p.def_impl(_eager)
 _rotate_p.def_abstract_eval(lambda *operands, count, **_: operands[:count])
 ad.primitive_jvps[_rotate_p] = _jvp
 ad.primitive_transposes[_rotate_p] = _transpose
 batching.fancy_primitive_batchers[_rotate_p] = _batch
-mlir.register_lowering(_rotate_p, functools.partial(_lower, platform="another accelerator"))
-for _platform in ("cpu", "tpu", "cuda"):
-    mlir.register_lowering(_rotate_p, functools.partial(_lower, platform=_platform), platform=_platform)
-_compat.require_devices_during_lowering(_rotate_p)
+_lowering.register(_rotate_p, _lower)

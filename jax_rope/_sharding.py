@@ -1,6 +1,8 @@
-"""Running a kernel on each device's own shard. Tokens and heads are independent, so nothing is communicated."""
+"""Running a kernel on each device's own shard. Only a weight's gradient is communicated."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +12,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax_rope import _compat
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
+from shared_specs import _fused_checks
 
+Arrays = Sequence[jax.Array]
 Local = Callable[[jax.Array, Sources, Frequencies], jax.Array]
 
 
@@ -33,13 +37,7 @@ def with_matching_types(
     kinds = {(jax.typeof(x).manual_axis_type.varying, jax.typeof(x).sharding.mesh) for x in xs}
     if len(xs) > 1 and (explicit or len(kinds) > 1):
         return [with_matching_types(rotate, [x], sources)[0] for x in xs]
-    varying = frozenset().union(*(jax.typeof(part).manual_axis_type.varying for part in (*xs, *sources.leaves)))
-
-    def vary(part: jax.Array) -> jax.Array:
-        missing = tuple(varying - jax.typeof(part).manual_axis_type.varying)
-        return jax.lax.pcast(part, missing, to="varying") if missing else part
-
-    xs, sources = [vary(x) for x in xs], sources.map(vary, vary)
+    xs, sources = varying_alike((xs, sources))
     if not explicit:
         return rotate(xs, sources)
     (x,) = xs
@@ -71,32 +69,101 @@ def on_each_shard(
 
 def _partitioned_by_compiler(local: Local, x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
     operands, structure = jax.tree.flatten((x, sources, table))
+    dims = _fused_checks.leading_labels(x.ndim)
+    labels = jax.tree.leaves((dims, angle_labels(sources, table, dims)))
+    return partitioned(lambda *leaves: [local(*structure.unflatten(leaves))], labels, [dims])(*operands)[0]
 
-    def flat(*leaves: jax.Array) -> jax.Array:
-        return local(*jax.tree.unflatten(structure, leaves))
 
-    # Each dimension of each operand: the number of the dimension of x that it follows, or else a name.
-    tokens = [f"one{dim}" if size == 1 else dim for dim, size in enumerate(sources.token_shape)]
-    labels = sources.map(lambda part: ["axis", *tokens, "entry"][: part.ndim], lambda _: ["plane", "row", "entry"])
-    dims = [[*range(x.ndim - 1), "channel"], *labels.leaves, *[["pair"]] * len(jax.tree.leaves(table))]
+def angle_labels(sources: Sources, table: Frequencies | None, dims: str) -> tuple[Sources, Any]:
+    """For the sources and frequencies of an array with the labels `dims`."""
+    tokens = "".join("." if size == 1 else letter for letter, size in zip(dims, sources.token_shape, strict=False))
+    return sources.map(lambda part: f".{tokens}."[: part.ndim], lambda _: "..."), jax.tree.map(lambda _: ".", table)
 
-    def shardings(shapes: Any) -> list[Any]:
-        splits = [[dim if isinstance(dim, int) else None for dim in operand] for operand in dims]
-        return [_compat.split_like(shapes[0].sharding, x.ndim, split) for split in splits]
+
+def partitioned(
+    local: Callable[..., Arrays], labels: Sequence[str], out_labels: Sequence[str]
+) -> Callable[..., Arrays]:
+    """`local`, on whichever shards the compiler chooses for the first operand.
+
+    A label has a letter for each dimension that may be split, and otherwise a dot. The first operand has every letter.
+    A result that has none is summed over the shards.
+    """
+    first, names = labels[0], (f"whole{number}" for number in itertools.count())
+
+    def shardings(shapes: Any, labels: Sequence[str]) -> tuple[Any, ...]:
+        splits = [[None if letter == "." else first.index(letter) for letter in label] for label in labels]
+        return tuple(_compat.split_like(shapes[0].sharding, len(first), split) for split in splits)
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
-        chosen = shardings(shapes)
-        return mesh, flat, chosen[0], tuple(chosen)
+        chosen = shardings(shapes, labels)
+        everyone, groups = _compat.shard_groups(chosen[0], len(first))
 
-    rules = [" ".join(f"d{dim}" if isinstance(dim, int) else dim for dim in operand) for operand in dims]
-    whole = [dim for operand in dims for dim in operand if isinstance(dim, str) and dim not in tokens]
-    partitioned = custom_partitioning(flat)
-    partitioned.def_partition(
+        def run(*operands: jax.Array) -> Arrays:
+            return tuple(
+                out if label.strip(".") else jax.lax.psum(out, everyone.axis_names, axis_index_groups=groups)
+                for out, label in zip(local(*operands), out_labels, strict=True)
+            )
+
+        return everyone, run, shardings(shapes, out_labels), chosen
+
+    rules = [[next(names) if letter == "." else letter for letter in label] for label in (*labels, *out_labels)]
+    text = [" ".join(rule) for rule in rules]
+    function = custom_partitioning(lambda *operands: tuple(local(*operands)))
+    function.def_partition(
         partition,
-        infer_sharding_from_operands=lambda mesh, shapes, _: shardings(shapes)[0],
+        infer_sharding_from_operands=lambda mesh, shapes, _: shardings(shapes, out_labels),
         decode_shardings=False,
-        sharding_rule=f"{', '.join(rules)} -> {rules[0]}",
-        need_replication_factors=tuple(dict.fromkeys(whole)),
+        sharding_rule=f"{', '.join(text[: len(labels)])} -> {', '.join(text[len(labels) :])}",
+        need_replication_factors=tuple(name for rule in rules for name in rule if len(name) > 1),
     )
-    out: jax.Array = partitioned(*map(jax.numpy.asarray, operands))
-    return out
+    return lambda *operands: function(*map(jax.numpy.asarray, operands))
+
+
+def varying_alike(operands: Any) -> Any:
+    """Inside `shard_map`, makes every array vary over the mesh axes that any does."""
+    axes = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(operands)]
+
+    def vary(leaf: jax.Array) -> jax.Array:
+        missing = tuple(frozenset().union(*axes) - jax.typeof(leaf).manual_axis_type.varying)
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(vary, operands)
+
+
+def on_typed_shards(
+    local: Callable[..., Arrays],
+    operands: tuple[Any, ...],
+    labels: tuple[Any, ...],
+    out_labels: Sequence[str],
+    multiples: Mapping[str, int] | None = None,
+) -> Arrays:
+    """Calls `local` with Explicit mesh axes made Manual. Labels are as in `partitioned`, and results have every letter.
+
+    A letter is split as in the first operand that splits it, unless that breaks its entry in `multiples`.
+    """
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
+    mesh = next((each.sharding.mesh for each in types if any(each.sharding.spec)), None)
+    if mesh is None:
+        return local(*varying_alike(operands))
+    splits: dict[str, tuple[Any, ...]] = {".": ()}
+    for each, label in zip(types, jax.tree.leaves(labels), strict=True):
+        for letter, axes, size in zip(label, each.sharding.spec, each.shape, strict=True):
+            axes = axes if isinstance(axes, tuple) else (axes,) if axes else ()
+            whole = size % (math.prod(mesh.shape[axis] for axis in axes) * (multiples or {}).get(letter, 1)) == 0
+            if axes and whole and not set(axes) & {axis for taken in splits.values() for axis in taken}:
+                splits.setdefault(letter, axes)
+
+    def spec(label: str) -> PartitionSpec:
+        return PartitionSpec(*(splits.get(letter) or None for letter in label))
+
+    operands = jax.tree.map(
+        lambda x, label: jax.sharding.reshard(x, NamedSharding(mesh, spec(label))), operands, labels
+    )
+    per_shard = jax.shard_map(
+        lambda *operands: list(local(*varying_alike(operands))),
+        mesh=mesh,
+        in_specs=jax.tree.map(spec, labels),
+        out_specs=[spec(label) for label in out_labels],
+        axis_names=frozenset(mesh.explicit_axes),
+    )
+    return list(per_shard(*operands))

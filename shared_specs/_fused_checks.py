@@ -106,3 +106,12 @@ def query_shape(x_shape: Sequence[int], layout: str, heads: int, width: int) -> 
 
 def token_axis(layout: str) -> int:
     return 0 if layout == "thd" else layout.index("s")
+
+
+def labels(layout: str) -> str:
+    """A letter for each dimension that a mesh may split, and otherwise a dot."""
+    return layout.replace("d", ".")
+
+
+def leading_labels(ndim: int) -> str:
+    return "".join([chr(ord("A") + dim) for dim in range(ndim - 1)]) + "."

@@ -37,7 +37,8 @@ class Fields:
         codes = self.rowwise if rowwise else self.columnwise
         if codes is None:
             raise ValueError(f"which={which!r} was not quantised; ask for the other direction, or quantise 'both'")
-        return (codes, self.rowwise_scales, codes.ndim - 1) if rowwise else (codes, self.columnwise_scales, self._axis)
+        scales, axis = (self.rowwise_scales, -1) if rowwise else (self.columnwise_scales, self._axis)
+        return codes, scales, axis % codes.ndim
 
 
 def fields(which: str, arrays: Sequence[Any]) -> list[Any]:

@@ -60,10 +60,6 @@ def rotate(
     ]
 
 
-def labels(layout: str) -> str:
-    return layout.replace("d", ".")
-
-
 def on_shards(
     run: Callable[[Tensors, Any], Tensors],
     tensors: Sequence[Any],

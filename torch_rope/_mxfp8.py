@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _mxfp8
+from shared_specs import _fused_checks, _mxfp8
 from shared_specs._backends import Obstacle
 from shared_specs._mxfp8 import BLOCK
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion
@@ -33,7 +33,7 @@ class Mxfp8(_mxfp8.Fields):
         def run(tensors: Tensors, _: Any) -> Tensors:
             return [_dequantized(tensors[0], tensors[1], axis).to(self._dtype)]
 
-        dims = _labels(codes.ndim)
+        dims = _fused_checks.leading_labels(codes.ndim)
         (values,) = _dtensor.on_shards(run, (codes, scales), [dims, dims], [dims])
         return values if self._anchor is None else values + self._anchor
 
@@ -51,7 +51,7 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
     """
     _arguments.check_tensors(x=x)
     axis = _mxfp8.check("x", x, which, axis)
-    dims = _labels(x.ndim)
+    dims = _fused_checks.leading_labels(x.ndim)
     _dtensor.require_whole_blocks("x", x, [] if which == "rowwise" else [axis], BLOCK)
 
     def on_shards(step: type[_fusion.Step], settings: tuple[Any, ...], x: torch.Tensor, count: int) -> Tensors:
@@ -60,10 +60,6 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
     parts = on_shards(Quantize, (which, axis), x.detach(), 4 if which == "both" else 2)
     anchor = on_shards(Anchor, (), x, 1)[0] if tracked(x) else None
     return Mxfp8(*_mxfp8.fields(which, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
-
-
-def _labels(ndim: int) -> str:
-    return "".join([chr(ord("A") + dim) for dim in range(ndim - 1)]) + "."
 
 
 def tracked(*tensors: torch.Tensor) -> bool:

@@ -47,7 +47,7 @@ def rms_norm_apply(
 
     if not _dtensor.among((*xs, *weights, positions)):
         return cast(_Tensors, _checks.repack(x, run((*xs, *weights), positions)))
-    dims = _dtensor.labels(layout)
+    dims = _fused_checks.labels(layout)
     outs = [
         _dtensor.on_shards(run, pair, [dims, "."], [dims], positions, spec)[0] for pair in zip(xs, weights, strict=True)
     ]

@@ -69,7 +69,7 @@ def project_q(
     width = _fused_checks.check_projection(x, weight, spec, positions, _compat.constant(heads), quantize, layout)
     (positions,) = _host.all_to_device([positions], x.device)
     _arguments.check_tensors(x=x, positions=positions)
-    dims, axis = _dtensor.labels(layout), _fused_checks.token_axis(layout)
+    dims, axis = _fused_checks.labels(layout), _fused_checks.token_axis(layout)
     labels = [dims.replace("h", ""), "h."]
     _dtensor.require_whole_blocks("weight", weight, [0], width)
 

@@ -42,7 +42,7 @@ def split_kv(
     def run(tensors: Tensors, positions: torch.Tensor) -> Tensors:
         return _entry.fused(SplitKv, (key, layout, v_dim), (*tensors, positions), backend)
 
-    dims = _dtensor.labels(layout)
+    dims = _fused_checks.labels(layout)
     keys, values = _dtensor.on_shards(run, (kv, k_rope), [dims, dims.replace("h", ".")], [dims, dims], positions, spec)
     return keys, values
 

@@ -1,19 +1,28 @@
 """Register layouts and shuffles. All use of Mosaic GPU below the Pallas level is here."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import vector
 
 from jax_rope import _maths
-from jax_rope._kernels.tiling import THREADS, Tiling
+from jax_rope._kernels.tiling import THREADS, WARP, Tiling
 
-_WARP = 32
+
+def _shared_out(count: int, sizes: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Gives each dimension in `order` as many of `count` as divide its size."""
+    shares = [1, 1, 1]
+    for dim in order:
+        shares[dim] = math.gcd(sizes[dim], count // math.prod(shares))
+    return shares
 
 
 @dataclass(frozen=True)
@@ -23,12 +32,18 @@ class Tile:
     tiling: Tiling
     channels: int
     per_vector: int
+    lanes: int = 0  # if not 0, each row stays on that many neighbouring threads of one warp
 
     @classmethod
     def spread(cls, tiling: Tiling, channels: int, widest: int) -> Self:
         """The tile with the widest vectors, up to `widest`, that leave no thread without channels of its own."""
         per_thread = math.gcd(math.prod(tiling.block), THREADS) * channels // THREADS
         return cls(tiling, channels, min(widest, channels, max(per_thread, 2)))
+
+    @classmethod
+    def on_lanes(cls, tiling: Tiling, lanes: int, channels: int, widest: int) -> Self:
+        """Such tiles put a row on the same threads whatever their channels, so their rows' sums can be combined."""
+        return cls(tiling, channels, min(widest, channels, max(channels // lanes, 2)), lanes)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -40,41 +55,64 @@ class Tile:
         return replace(self, channels=2 * self.channels, per_vector=2 * self.per_vector)
 
     @property
+    def halved(self) -> "Tile":
+        return replace(self, channels=self.channels // 2, per_vector=self.per_vector // 2)
+
+    @property
     def layout(self) -> Any:
-        # Threads go to the channels first, so accesses coalesce, and to the heads last, so one thread's angles
-        # serve several. Those left over repeat the others' work.
         sizes = (*self.tiling.block, self.channels // self.per_vector)
-        token_dim = self.tiling.token_dim
-        threads, spare = [1, 1, 1], THREADS
-        for dim in (2, token_dim, 1 - token_dim):
-            threads[dim] = math.gcd(sizes[dim], spare)
-            spare //= threads[dim]
-        lanes, spare_lanes = [1, 1, 1], _WARP
-        for dim in (2, 1, 0):
-            lanes[dim] = math.gcd(threads[dim], spare_lanes)
-            spare_lanes //= lanes[dim]
-        tiles = [(first, second, third * self.per_vector) for first, second, third in (threads, lanes)]
+        lanes, warps = self._on_lanes(sizes) if self.lanes else self._spread(sizes)
+        repeats = max(self.lanes // lanes[2], 1)  # Threads that are left over repeat the others' work.
+        tiles = [(a, b, c * self.per_vector) for a, b, c in (map(operator.mul, lanes, warps), lanes)]
         layout = mgpu.TiledLayout(
             plgpu.Tiling((*tiles, (self.per_vector,))),
-            warp_dims=(plgpu.Replicated(spare // spare_lanes), -7, -6, -5),
-            lane_dims=(plgpu.Replicated(spare_lanes), -4, -3, -2),
+            warp_dims=(plgpu.Replicated(THREADS // WARP // math.prod(warps)), -7, -6, -5),
+            lane_dims=(plgpu.Replicated(WARP // math.prod(lanes) // repeats), -4, -3, plgpu.Replicated(repeats), -2),
             vector_dim=-1,
             _check_canonical=False,
         ).canonicalize()
         return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
+    def _spread(self, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Threads go to the channels first, so accesses coalesce, and to the heads last, which share their angles."""
+        threads = _shared_out(THREADS, sizes, (2, self.tiling.token_dim, 1 - self.tiling.token_dim))
+        lanes = _shared_out(WARP, threads, (2, 1, 0))
+        return lanes, list(map(operator.floordiv, threads, lanes))
+
+    def _on_lanes(self, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Warps go to the heads first, so that a reduction over tokens needs no shared memory either."""
+        order = (self.tiling.token_dim, 1 - self.tiling.token_dim)
+        lanes = [*_shared_out(WARP // self.lanes, sizes, order)[:2], math.gcd(sizes[2], self.lanes)]
+        return lanes, _shared_out(THREADS // WARP, list(map(operator.floordiv, sizes, lanes)), order[::-1])
+
     def load(self, ref: Any) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)
 
-    def load_along(self, ref: Any, *dims: int) -> jax.Array:
-        """Loads a `ref` that spans `dims` and repeats it along the tile's others, which costs no instructions."""
+    def _along(self, dims: Sequence[int]) -> Any:
         others = tuple(other for other in range(3) if other not in dims)
-        line = plgpu.load(ref, layout=self.layout.reduce(others), optimized=False)
-        return plgpu.layout_cast(jax.lax.broadcast_in_dim(line, self.shape, dims), self.layout)
+        return self.layout.reduce(others) if others else self.layout
 
-    def store(self, ref: Any, value: jax.Array) -> None:
+    def _cast(self, value: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(value, self.layout)
+
+    def repeat(self, value: jax.Array, *dims: int) -> jax.Array:
+        """Repeats a `value` that spans `dims` along the tile's others, which costs no instructions."""
+        return self._cast(jax.lax.broadcast_in_dim(value, self.shape, dims))
+
+    def zeros(self) -> jax.Array:
+        return self._cast(jnp.zeros(self.shape, jnp.float32))
+
+    def iota(self, dim: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, dim, layout=self.layout)
+
+    def load_along(self, ref: Any, *dims: int) -> jax.Array:
+        return self.repeat(plgpu.load(ref, layout=self._along(dims), optimized=False), *dims)
+
+    def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
+        """`ref` and `value` span `dims`."""
+
         # Plain assignment refuses single elements, and from jax 0.12 anything but whole cache lines.
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self._along(dims)))
         def write(_: Any, memory: Any, registers: Any) -> None:
             registers.store_untiled(memory, optimized=False)
 
@@ -117,9 +155,15 @@ class InterpretedTile(Tile):
         return ref[...]
 
     def load_along(self, ref: Any, *dims: int) -> jax.Array:
-        return jax.lax.broadcast_in_dim(ref[...], self.shape, dims)
+        return self.repeat(ref[...], *dims)
 
-    def store(self, ref: Any, value: jax.Array) -> None:
+    def _cast(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def iota(self, dim: int) -> jax.Array:
+        return jax.lax.broadcasted_iota(jnp.int32, self.shape, dim)
+
+    def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
         ref[...] = value
 
     def deinterleave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -127,3 +171,7 @@ class InterpretedTile(Tile):
 
     def interleave(self, u: jax.Array, v: jax.Array) -> jax.Array:
         return _maths.interleave(u, v)
+
+
+def tile_type(interpret: bool) -> type[Tile]:
+    return InterpretedTile if interpret else Tile

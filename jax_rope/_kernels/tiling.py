@@ -1,4 +1,4 @@
-"""How the rotation kernel cuts an array into blocks."""
+"""How the kernels cut an array into blocks."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shared_specs._rotation import Rotation
 
+WARP = 32
 THREADS = 128  # One warpgroup runs a block.
 MAX_WIDTH = 8192  # A block holds whole heads in registers.
 MAX_PICKED_ROWS = 4  # Every thread loads from each row that its block picks.
@@ -19,11 +20,20 @@ class Tuning:
     block_bytes: int = 4096
     vector_bytes: int = 16
     max_heads: int = 64
+    max_vector: int = 8  # elements
+    steps: int = 1  # how many blocks a program takes in turn
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
         """With tables each thread takes four heads, which share its table loads and trigonometry."""
         return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls()
+
+
+NORM = Tuning()
+NORM_BACKWARD = Tuning(max_vector=4, steps=8)  # Mosaic adds no longer vectors of float32 across warps.
+SPLIT = Tuning(block_bytes=6144)
+JOIN = Tuning()
+QUANTIZE_ROWS = 128
 
 
 @dataclass(frozen=True)

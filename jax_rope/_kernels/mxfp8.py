@@ -1,0 +1,89 @@
+"""MXFP8 quantisation, after a rotation if there is one."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jax_rope import _maths, _scales
+from jax_rope._kernels import factors, launch, tiling, walk
+from jax_rope._kernels.registers import tile_type
+from jax_rope._maths import Frequencies
+from jax_rope._sources import Sources
+from shared_specs import _mxfp8
+from shared_specs._mxfp8 import BLOCK
+from shared_specs._rotation import Rotation
+
+Angles = tuple[Sources, Frequencies]
+
+
+def _power_below(value: int) -> int:
+    return 1 << value.bit_length() - 1
+
+
+def quantize(
+    x: jax.Array, angles: Angles | None, rotation: Rotation | None, layout: str, which: str, interpret: bool
+) -> list[jax.Array]:
+    """`layout` has a batch. The tokens, the width and the pairs come in whole blocks."""
+    sizes, token_axis, width = dict(zip(layout, x.shape, strict=True)), layout.index("s"), x.shape[-1]
+    rows = {"s": min(BLOCK, _power_below(sizes["s"]))}
+    rows["h"] = min(_power_below(sizes["h"]), tiling.QUANTIZE_ROWS // rows["s"])
+    order = [letter for letter in layout if letter in rows]
+    cut = tiling.Tiling((0, 0), (order[0] == "s", order[1] == "s"), (rows[order[0]], rows[order[1]]))
+    grid = [-(-sizes[letter] // rows.get(letter, 1)) for letter in layout[:-1]]
+    # With under four heads a block's tokens span warps, and Mosaic then reduces no wider vectors.
+    per_vector = min(4 if rows["h"] < 4 else 8, 16 // x.dtype.itemsize)
+    tile = tile_type(interpret).on_lanes(cut, BLOCK // per_vector, BLOCK, per_vector)
+    axes = _mxfp8.block_axes(which, x.ndim, token_axis)
+
+    def rope_quantize(number: Any, x: Any, angles: Angles | None, *outs: Any) -> None:
+        index = dict(zip(layout, walk.indices(number, grid), strict=False))
+        at = {**index, **{letter: walk.span(index[letter], rows[letter], sizes[letter]) for letter in rows}}
+
+        def window(ref: Any, last: Any, **others: Any) -> Any:
+            return ref.at[(*({**at, **others}[letter] for letter in layout[:-1]), last)]
+
+        def load(tile: Any, first: int) -> jax.Array:
+            return tile.load(window(x, pl.ds(first, tile.channels)))
+
+        plain = width - 2 * rotation.pairs if rotation else width
+        pieces = [walk.Piece(tile, first, load(tile, first)) for first in range(0, plain, BLOCK)]
+        if rotation and angles:
+            read, write = walk.pairs(rotation, width)
+            tokens = [at["b"] if angles[0].token_shape[0] > 1 else 0, at["s"]]
+            paired = tile.halved if write.adjacent else tile
+            for first in range(0, rotation.pairs, paired.channels):
+                u, v = (side.astype(jnp.float32) for side in read.load(load, paired, first))
+                found = factors.find(*angles, tokens, first, paired, rotation, jnp.float32)
+                pieces += write.place(paired, first, *_maths.rotate_pairs(u, v, *found))
+        for _, first, value in pieces:
+            value = value.astype(jnp.float32)
+            for axis, codes, scales in zip(axes, outs[::2], outs[1::2], strict=True):
+                dim = cut.token_dim if axis == token_axis else 2
+                others = [each for each in range(3) if each != dim]
+                scale = _scales.scale(_scales.magnitude(value).max(dim))
+                found = _scales.codes(value, scale, lambda line, others=others: tile.repeat(line, *others), interpret)
+                tile.store(window(codes, pl.ds(first, BLOCK)), found)
+                target = (
+                    window(scales, first // BLOCK) if dim == 2 else window(scales, pl.ds(first, BLOCK), s=index["s"])
+                )
+                tile.store(target, scale.astype(jnp.uint8), others)
+
+    if angles:  # as [axes, batch, tokens]
+        moved = [1 + layout.index(letter) for letter in "bsh"]
+        angles = angles[0].map(lambda part: part.transpose(0, *moved)[..., 0]), angles[1]
+    outs = [
+        each for axis in axes for each in ((x.shape, _scales.CODE), (_mxfp8.scales_shape(x.shape, axis), jnp.uint8))
+    ]
+    return launch.run(rope_quantize, (x, angles), outs, grid[0] * grid[1] * grid[2], interpret)
+
+
+def quantize_matrices(x: jax.Array, which: str, interpret: bool) -> list[jax.Array]:
+    """`x` is `[any, tokens, width]`. Each warp takes a run of channels as its head."""
+    width = x.shape[-1]
+    x = jnp.pad(x, [(0, 0), (0, 0), (0, -width % BLOCK)])
+    run = max(BLOCK, math.gcd(x.shape[-1] // 4, 128)) if width % 128 == 0 else BLOCK
+    parts = quantize(x.reshape(*x.shape[:2], -1, run), None, None, "bshd", which, interpret)
+    return [jax.lax.collapse(part, 2)[..., :width] for part in parts]

@@ -1,0 +1,50 @@
+"""MXFP8's arithmetic, on float32. The Pallas kernel and the XLA backend both run this code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shared_specs import _mxfp8
+
+CODE = jnp.float8_e4m3fn
+
+
+def _power_of_two(biased: Any) -> jax.Array:
+    return lax.bitcast_convert_type(biased << 23, jnp.float32)
+
+
+def magnitude(x: jax.Array) -> jax.Array:
+    """As bits, which keep their order, with NaN on top."""
+    return lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+
+
+def scale(largest: jax.Array) -> jax.Array:
+    """int32, from a block's largest `magnitude`."""
+    finite = jnp.where(largest <= _mxfp8.LAST_AT_ZERO, 0, ((largest + _mxfp8.CARRY) >> 23) - _mxfp8.SHIFT)
+    special = jnp.where(largest == _mxfp8.INFINITY, jnp.int32(_mxfp8.INFINITE_SCALE), jnp.int32(_mxfp8.NAN_SCALE))
+    return jnp.where(largest < _mxfp8.INFINITY, finite, special)
+
+
+def codes(x: jax.Array, scales: jax.Array, spread: Callable[[jax.Array], jax.Array], flushes: bool) -> jax.Array:
+    """`spread` repeats a value over its block. XLA `flushes` subnormal numbers on a CPU or TPU."""
+    least = jnp.float32(2.0**-126 if flushes else 2.0**-127)
+    inverse = jnp.where(scales == _mxfp8.INFINITE_SCALE, least, _power_of_two(254 - scales))
+    scaled = x * spread(jnp.where(scales == _mxfp8.NAN_SCALE, jnp.float32(jnp.nan), inverse))
+    if flushes:
+        bits = magnitude(x)
+        tiny = bits.astype(jnp.float32) * spread(_power_of_two(jnp.maximum(105 - scales, 0)))  # 2**(127 - scale - 149)
+        scaled = jnp.where((bits < 1 << 23) & (scaled == scaled), jnp.copysign(tiny, x), scaled)
+        scaled = jnp.where(spread(scales == _mxfp8.INFINITE_SCALE), scaled * 0.5, scaled)
+        # Mosaic's cast does the next two lines by itself.
+        scaled = jnp.clip(scaled, -_mxfp8.LARGEST_CODE, _mxfp8.LARGEST_CODE)
+        return jnp.where(scaled == scaled, scaled.astype(CODE).view(jnp.uint8), _mxfp8.NAN_CODE).view(CODE)
+    return scaled.astype(CODE)
+
+
+def values(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    """In two steps, since the least scale is subnormal."""
+    half = scales.astype(jnp.int32) >> 1
+    return codes.astype(jnp.float32) * _power_of_two(half + 64) * _power_of_two(scales - half + 63)

@@ -1,0 +1,107 @@
+"""MLA's keys and values, from the output of their up-projection."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _primitive, _sharding
+from jax_rope._fusion import Arrays
+from shared_specs import _fused_checks
+from shared_specs._backends import Obstacle
+from shared_specs._rotation import Rotation
+from shared_specs._spec import RopeSpec
+
+
+def split_kv(
+    kv: Any, k_rope: Any, spec: RopeSpec, positions: Any, *, v_dim: int, layout: str = "bshd", backend: str = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """Splits `kv` into key and value, and appends the rotated `k_rope` to every head of the key.
+
+    Args:
+        kv: In `layout`. The last `v_dim` channels of a head are its value, and the others begin its key.
+        k_rope: The same tokens and dtype, with one head of `spec.rotary_dim` channels.
+        spec: With `placement="trailing"`.
+    """
+    _arguments.check_arrays(backend, kv=kv, k_rope=k_rope)
+    _fused_checks.mla_key(spec)
+    v_dim = _fused_checks.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
+    _, rotation, positions = _arguments.with_positions(k_rope, spec, positions, layout, False, backend)
+    key, value = _run(kv, k_rope, positions, _SplitKv(rotation, layout, v_dim), backend)
+    return key, value
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _run(kv: jax.Array, k_rope: jax.Array, positions: Any, step: "_SplitKv", backend: str) -> Arrays:
+    sources = _arguments.sources(positions, (), step.rotation, step.layout)
+    table = _maths.frequencies(step.rotation, sources, kv.dtype)
+    return step(jnp.asarray(kv), jnp.asarray(k_rope), sources, table, backend=backend)
+
+
+@dataclass(frozen=True)
+class _SplitKv(_fusion.Step):
+    """Takes `kv`, `k_rope`, the sources and the frequencies."""
+
+    rotation: Rotation
+    layout: str
+    v_dim: int
+
+    def portable(self, *operands: Any) -> Arrays:
+        kv, k_rope, sources, table = operands
+        plain, value = jnp.split(kv, [kv.shape[-1] - self.v_dim], -1)
+        # Narrowed after it is repeated, so that its gradient is summed in float32.
+        shared = _native.rotate_differentiably(_fusion.widened(k_rope), sources, table, self.rotation)
+        shared = jnp.broadcast_to(shared, (*kv.shape[:-1], k_rope.shape[-1])).astype(kv.dtype)
+        return jnp.concatenate([plain, shared], -1), value
+
+    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+        from jax_rope._kernels import split
+
+        if not self.v_dim:  # Mosaic takes no empty result.
+            return self.portable(*operands)
+        return split.split(*operands, self.rotation, self.v_dim, interpret)
+
+    def obstacle(self, *operands: Any) -> Obstacle | None:
+        kv, k_rope = operands[:2]
+        key = jax.ShapeDtypeStruct((kv.shape[-1] - self.v_dim + k_rope.shape[-1],), kv.dtype)
+        return _dispatch.width_obstacle(kv) or _dispatch.array_obstacle(key, (), self.rotation)
+
+    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
+        dims = _fused_checks.labels(self.layout)
+        return (dims, dims.replace("h", "."), *_sharding.angle_labels(*operands[2:], dims)), [dims, dims]
+
+    def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
+        return operands[2]
+
+    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
+        plain = grads[0].shape[-1] - 2 * self.rotation.pairs
+        summed = _fusion.widened(grads[0][..., plain:]).sum(self.layout.index("h"), keepdims=True)
+        (shared,) = _primitive.rotate([summed], saved, self.rotation.transposed, backend)
+        (kv,) = _JoinKv(self.layout, plain).bind(*grads, backend=backend)
+        return kv, shared.astype(kv.dtype), None, None
+
+
+@dataclass(frozen=True)
+class _JoinKv(_fusion.Step):
+    """The gradient of `kv`, from those of key and value."""
+
+    layout: str
+    plain: int
+
+    def portable(self, *operands: Any) -> Arrays:
+        return [jnp.concatenate([operands[0][..., : self.plain], operands[1]], -1)]
+
+    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+        from jax_rope._kernels import split
+
+        return split.join(*operands, self.plain, interpret)
+
+    def obstacle(self, *operands: Any) -> Obstacle | None:
+        return _dispatch.width_obstacle(*operands)
+
+    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
+        dims = _fused_checks.labels(self.layout)
+        return (dims, dims), [dims]

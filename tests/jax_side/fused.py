@@ -1,0 +1,121 @@
+"""Each fused operation as a function of arrays, for the tests of transforms and meshes.
+
+Run as a script on a GPU, it checks the real kernels on the first device's shard under a mock topology.
+"""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_rope
+from jax_rope import _fusion
+from shared_specs import RopeSpec
+from tests.backends import noise
+from tests.jax_side import meshes
+from tests.jax_side.meshes import SHARDED
+
+SPEC = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
+POSITIONS = np.arange(4 * 64, dtype=np.int32).reshape(4, 64) * 999
+TOKENS = P("data", "context")
+
+
+class Operation(NamedTuple):
+    call: object  # of two arrays, the positions and the backend
+    shapes: tuple
+    specs: tuple
+
+    def arrays(self):
+        return [noise(*shape, seed=seed) / 4 for seed, shape in enumerate(self.shapes)]
+
+
+def _norm(x, weight, positions, backend):
+    return [jax_rope.rms_norm_apply(x, weight, SPEC, positions, backend=backend)]
+
+
+def _split(kv, k_rope, positions, backend):
+    return list(jax_rope.mla.split_kv(kv, k_rope, SPEC, positions, v_dim=32, backend=backend))
+
+
+def _project(x, weight, positions, backend):
+    query = jax_rope.mla.project_q(
+        x, weight, SPEC, positions, heads=len(weight) // 96, quantize="both", backend=backend
+    )
+    return [query.dequantize(), query.dequantize("columnwise")]
+
+
+def _quantize(x, other, positions, backend):
+    both = jax_rope.mxfp8.quantize(x + other, "both", backend=backend)
+    return [both.dequantize(), both.dequantize("columnwise")]
+
+
+OPERATIONS = {
+    "norm": Operation(_norm, ((4, 64, 6, 96), (96,)), (SHARDED, P())),
+    "split": Operation(_split, ((4, 64, 6, 96), (4, 64, 1, 64)), (SHARDED, TOKENS)),
+    "project": Operation(_project, ((4, 64, 16), (6 * 96, 16)), (TOKENS, P("tensor"))),
+    "quantize": Operation(_quantize, ((4, 64, 6, 32),) * 2, (SHARDED, SHARDED)),
+}
+
+
+def assert_close(actual, expected):
+    """An element on the edge between two MXFP8 codes may take either."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
+
+
+@contextlib.contextmanager
+def kernel_sizes():
+    """Records the size of the first operand on which each kernel is traced."""
+    with mock.patch.object(_fusion, "_kernel", wraps=_fusion._kernel) as kernel:
+        sizes = set()
+        yield sizes
+        sizes |= {call.args[2].size for call in kernel.call_args_list}
+
+
+def both_ways(call, *arrays):
+    outs, back = jax.vjp(call, *arrays)
+    return outs, back([jnp.ones_like(out) * jnp.arange(out.shape[-1]).reshape(1, 1, 1, -1) for out in outs])
+
+
+@jax.default_matmul_precision("highest")
+def check(devices, mode, name, backend, real_collectives=True):
+    operation = OPERATIONS[name]
+    mesh = meshes.make_mesh(devices, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+
+    def call(a, b, positions):
+        return operation.call(a, b, positions, backend)
+
+    if mode == "shard_map":
+        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, TOKENS), out_specs=SHARDED)
+    placed = [meshes.place(mesh, *pair) for pair in zip(operation.arrays(), operation.specs, strict=True)]
+    placed.append(meshes.place(mesh, POSITIONS, TOKENS))
+    jax.clear_caches()
+    with jax.set_mesh(mesh), kernel_sizes() as sizes:
+        assert not meshes.collectives(jax.jit(call).lower(*placed).compile())
+        compiled = jax.jit(lambda *x: both_ways(lambda a, b: call(a, b, x[2]), *x[:2])).lower(*placed).compile()
+        outs, grads = compiled(*placed)
+    assert set(meshes.collectives(compiled)) <= {"all-reduce"}
+    assert all(out.sharding.is_equivalent_to(jax.NamedSharding(mesh, SHARDED), 4) for out in outs)
+    if backend == "pallas":
+        assert min(sizes) * 8 <= outs[0].size
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        expected = both_ways(lambda a, b: operation.call(a, b, POSITIONS, "xla"), *operation.arrays())
+    for got, want in zip(jax.tree.leaves((outs, grads)), jax.tree.leaves(expected), strict=True):
+        if real_collectives or got.sharding.shard_shape(got.shape)[2:] == (3, got.shape[-1]):
+            for shard in got.addressable_shards:
+                assert_close(np.asarray(shard.data), np.asarray(want)[shard.index])
+    return compiled
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_mock_gpu_topology", "1x8x1")
+    for each in meshes.MODES:
+        for operation_name in OPERATIONS:
+            assert "mosaic_gpu" in check(jax.devices(), each, operation_name, "pallas", False).as_text()
+            print("passed", each, operation_name)

@@ -1,0 +1,181 @@
+"""The fused operations under JAX's transforms and meshes, and their kernels' lowering."""
+
+import dataclasses
+import pickle
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_rope
+from jax_rope import _dispatch, _fusion, _native, _primitive
+from shared_specs import RopeSpec, UnsupportedError, reference
+from shared_specs._cases import CASES
+from tests import test_mla
+from tests.backends import DTYPES, Jax, noise
+from tests.jax_side import fused, meshes
+from tests.jax_side.fused import OPERATIONS, POSITIONS, assert_close, both_ways
+from tests.jax_side.test_core import lower_for_cuda
+from tests.machine import GPU, run
+
+operations = pytest.mark.parametrize("name", OPERATIONS)
+BACKEND = "pallas" if GPU else "auto"
+
+
+@pytest.fixture(params=["xla", "pallas"])
+def backend(request, monkeypatch):
+    """A CPU cannot run the kernels, so XLA computes each shard and all the partitioning around it is real."""
+    monkeypatch.setattr(_dispatch, "device_obstacle", lambda platform: None)
+    monkeypatch.setattr(_fusion, "_kernel", _fusion._portable)
+    monkeypatch.setattr(
+        _primitive, "_kernel", lambda xs, *rest, rotation: [_native.rotate(x, *rest, rotation) for x in xs]
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield request.param
+    jax.clear_caches()
+
+
+@operations
+@pytest.mark.parametrize("mode", meshes.MODES)
+def test_meshes_get_local_shapes_and_only_sum_gradients(backend, mode, name):
+    fused.check(jax.devices("cpu"), mode, name, backend)
+
+
+@pytest.mark.parametrize("types", [[AxisType.Auto], [AxisType.Explicit], [AxisType.Explicit, *[AxisType.Auto] * 2]])
+@pytest.mark.parametrize("spec", [P(), P(None, "context"), P(None, ("tensor", "data"), None, "context")], ids=str)
+@pytest.mark.filterwarnings("ignore:rope-kernels")
+def test_replicas_count_once_in_a_weight_gradient(backend, types, spec):
+    (x, weight), mesh = OPERATIONS["norm"].arrays(), meshes.make_mesh(jax.devices("cpu"), *types)
+
+    def gradients(x, backend):
+        return both_ways(lambda *arrays: OPERATIONS["norm"].call(*arrays, POSITIONS, backend), x, weight)
+
+    with jax.set_mesh(mesh):
+        found = jax.jit(gradients, static_argnums=1)(meshes.place(mesh, x, spec), backend.replace("pallas", "auto"))
+    assert_close(found, gradients(x, "xla"))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_columnwise_block_may_span_shards(backend, axis_type):
+    x, mesh = noise(40, 32), meshes.make_mesh(jax.devices("cpu"), axis_type)
+    with jax.set_mesh(mesh):
+        found = jax_rope.mxfp8.quantize(meshes.place(mesh, x, P("data")), "both", backend=backend)
+        values = found.dequantize("columnwise")
+    np.testing.assert_array_equal(values, reference.mxfp8.quantize(x, "both").dequantize("columnwise"))
+
+
+@pytest.mark.gpu
+def test_the_real_kernels_under_a_mock_topology():
+    output = run(sys.executable, "-m", "tests.jax_side.fused", XLA_FLAGS="--xla_gpu_shard_autotuning=false")
+    assert output.count("passed") == 3 * len(OPERATIONS)
+
+
+@operations
+@jax.default_matmul_precision("highest")
+def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
+    a, b = OPERATIONS[name].arrays()
+
+    def transformed(backend):
+        def loss(a, b):
+            return sum(
+                jnp.sum(out * jnp.arange(out.shape[-1])) for out in OPERATIONS[name].call(a, b, POSITIONS, backend)
+            )
+
+        def scanned(stack, b):
+            return jax.lax.scan(lambda total, a: (total + jax.checkpoint(loss)(a, b), None), 0.0, stack)[0]
+
+        return (
+            jax.vmap(jax.grad(loss, (0, 1)), (0, None)),
+            jax.grad(lambda stack, b: jax.vmap(loss, (0, None))(stack, b).sum(), (0, 1)),
+            jax.grad(scanned, (0, 1)),
+        )
+
+    for ours, plain in zip(transformed(BACKEND), transformed("xla"), strict=True):
+        assert_close(*(jax.jit(each)(np.stack([a, a[::-1]]), b) for each in (ours, plain)))
+
+
+@pytest.mark.parametrize("name", ["norm", "split"])
+def test_second_derivatives(name):
+    a, b = OPERATIONS[name].arrays()
+
+    def second(backend):
+        gradient = jax.grad(lambda a: jnp.sum(jnp.sin(OPERATIONS[name].call(a, b, POSITIONS, backend)[0])))
+        return jax.jvp(gradient, (a,), (a[::-1],))[1], jax.grad(lambda a: jnp.sum(gradient(a) ** 2))(a)
+
+    assert_close(*(jax.jit(second, static_argnums=0)(backend) for backend in (BACKEND, "xla")))
+
+
+def test_split_kv_saves_no_activation():
+    _, back = jax.vjp(
+        lambda *arrays: OPERATIONS["split"].call(*arrays, POSITIONS, BACKEND), *OPERATIONS["split"].arrays()
+    )
+    assert all(saved.size <= POSITIONS.size for saved in jax.tree.leaves(back))
+
+
+def test_mxfp8_crosses_jit_vmap_and_pickle_but_never_loses_a_gradient():
+    x, quantize = noise(2, 40, 32), jax.jit(lambda x: jax_rope.mxfp8.quantize(x, "both", backend=BACKEND))
+    exact = reference.mxfp8.quantize(x, "both", axis=1).dequantize("columnwise")
+    found = pickle.loads(pickle.dumps(jax.vmap(quantize)(x)))
+    np.testing.assert_array_equal(found.dequantize("columnwise"), exact)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(found)) < 2.1 * x.size
+    with pytest.raises(ValueError, match="gradient is lost"):
+        jax.grad(lambda x: quantize(x).dequantize().sum())(x)
+    assert jax.grad(lambda by: quantize(x).dequantize().sum() * by)(1.0) != 0
+    assert not jax.grad(lambda x: quantize(x).rowwise.astype(float).sum())(x).any()
+
+
+def test_a_named_kernel_refuses_a_query_that_it_cannot_quantise():
+    arguments = noise(1, 2, 8), noise(32, 8), RopeSpec(8, placement="trailing"), [0, 1]
+    with pytest.raises(UnsupportedError, match="runs of 32 channels"):
+        jax_rope.mla.project_q(*arguments, heads=1, quantize="rowwise", backend="interpret")
+
+
+def kernels_both_ways(call, *arrays):
+    def function(*arrays):
+        outs, back = jax.vjp(call, *arrays)
+        return outs, back(outs)
+
+    return lower_for_cuda(function, *arrays).count("@mosaic_gpu_v2")
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("index", "name"), list(enumerate(CASES)), ids=list(CASES))
+def test_the_norm_lowers(index, name):
+    case = dataclasses.replace(CASES[name], members=CASES[name].members[index % 2 - 1 :][:1], length=101)
+    (x,), positions = case.inputs()
+
+    def call(x, weight):
+        return jax_rope.rms_norm_apply(x, weight, case.spec, positions, layout=case.layout, backend="pallas")
+
+    assert kernels_both_ways(call, jnp.asarray(x, DTYPES[index % 3]), noise(x.shape[-1])) == 2
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("case", "v_dim", "dtype"), [row for row in test_mla.SPLITS if "no-" not in row[0].name])
+def test_split_kv_lowers(case, v_dim, dtype):
+    arrays, positions = dataclasses.replace(case, members=(*case.members, (1, case.spec.rotary_dim))).inputs()
+
+    def call(*arrays):
+        return jax_rope.mla.split_kv(*arrays, case.spec, positions, v_dim=v_dim, layout=case.layout, backend="pallas")
+
+    assert kernels_both_ways(call, *(jnp.asarray(x, dtype) for x in arrays)) == 3
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("which", ["rowwise", "both"])
+@pytest.mark.parametrize(("case", "depth", "dtype"), test_mla.PROJECTIONS[:-1])
+def test_project_q_lowers(case, depth, dtype, which):
+    call = test_mla.Projection(Jax("pallas"), case, depth, dtype)
+    assert lower_for_cuda(lambda *arrays: call(arrays, which), *call.arrays()).count("@mosaic_gpu_v2") == 1
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shape", "which"), [((32,), "rowwise"), ((70, 1024), "both"), ((5, 7), "columnwise")])
+def test_quantize_lowers(shape, which, dtype):
+    text = lower_for_cuda(lambda x: jax_rope.mxfp8.quantize(x, which, backend="pallas"), jnp.zeros(shape, dtype))
+    assert text.count("@mosaic_gpu_v2") == 1
