@@ -51,7 +51,7 @@ class Rerouted:
         obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
         if obstacle is None:
             return self._rotate(self.backend, **call)
-        _warn(f"rope-kernels is leaving a call to Megatron's own apply_rotary_pos_emb: {obstacle}")
+        warn(f"rope-kernels is leaving a call to Megatron's own apply_rotary_pos_emb: {obstacle}")
         if given["config"].apply_rope_fusion and not self._has_engine:
             given["config"] = copy.copy(given["config"])
             given["config"].apply_rope_fusion = False
@@ -85,7 +85,7 @@ class Rerouted:
         else:
             dropped = (unusual and self._release < [0, 20]) or (config.rotary_interleaved and self._release < [0, 18])
         if fused and dropped:
-            _warn(
+            warn(
                 "rope-kernels applies mscale, MLA's pairing and rotary_interleaved, which this Megatron can drop "
                 "when it calls Transformer Engine. Results follow apply_rope_fusion=False."
             )
@@ -117,7 +117,7 @@ class Rerouted:
         return self._release >= [0, 15] and not by_engine and cu_seqlens[-1] == rows
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     if not torch.compiler.is_compiling():  # Dynamo cannot follow a warning.
         warn_once(message)
 

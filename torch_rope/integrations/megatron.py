@@ -1,74 +1,113 @@
-"""Runs Megatron-Core's `apply_rotary_pos_emb` on the kernel."""
+"""Runs Megatron-Core's `apply_rotary_pos_emb` and fused MLA functions on the kernels."""
 
 import functools
+import importlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from shared_specs._patch import Patch
 from shared_specs._values import choice
 from torch_rope import _dispatch
+from torch_rope.integrations import _megatron_mla
+from torch_rope.integrations._megatron_bypasses import bypasses
 from torch_rope.integrations._megatron_rotation import Rerouted
 
 __all__ = ["patch"]
 
+_Function = Callable[..., Any]
+_Route = Rerouted | _megatron_mla.ReroutedMla
+
+_MLA = "megatron.core.fusions.fused_mla_yarn_rope_apply"
 _PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 _lock = threading.Lock()
-_active: tuple[Patch, Rerouted] | None = None
+_active: tuple[Patch, list[_Route]] | None = None
 
 
 def patch(*, backend: str = "auto") -> Patch:
-    """Reroutes `apply_rotary_pos_emb` in every module, and lets `apply_rope_fusion=True` do without Transformer Engine.
+    """Reroutes `apply_rotary_pos_emb` and the fused MLA functions in every module.
 
-    Call it before building the `TransformerConfig`. Until it is undone, further calls return the same handle.
+    `apply_rope_fusion=True` then does without Transformer Engine, so call it before building the `TransformerConfig`.
+    Until it is undone, further calls return the same handle.
     """
     global _active
     choice("backend", backend, _dispatch.BACKENDS)
-    from megatron.core import __version__
+    from megatron import core
     from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer.transformer_config import TransformerConfig
 
     with _lock:
         if _active is not None:
-            _active[1].backend = backend
+            for route in _active[1]:
+                route.backend = backend
             return _active[0]
+        if altered := _altered(rope_utils, _PARTS):
+            return Patch([], altered, lambda: None)
         original, check_config = rope_utils.apply_rotary_pos_emb, TransformerConfig.__post_init__
-        if altered := [name for name in _PARTS if not _is_own(getattr(rope_utils, name, None), rope_utils)]:
-            reason = "other code has replaced it, and the kernel would discard that change"
-            return Patch([], {f"{rope_utils.__name__}.{name}": reason for name in altered}, lambda: None)
         has_engine = rope_utils.fused_apply_rotary_pos_emb_thd is not None
-        rerouted = Rerouted(original, __version__, has_engine, backend)
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return rerouted(*args, **kwargs)
+        mla, skipped = _mla_routes(backend)
+        routes = {original: Rerouted(original, core.__version__, has_engine, backend), **mla}
+        replacements = {function: _replacement(function, route) for function, route in routes.items()}
 
         def undo() -> None:
             global _active
             with _lock:
-                rerouted.backend, _active = None, None
-                _rebind(replacement, original)
+                _active = None
+                for route in routes.values():
+                    route.backend = None
+                _rebind({new: old for old, new in replacements.items()})
                 TransformerConfig.__post_init__ = check_config
 
+        skipped |= bypasses(Path(core.__file__).parent)
         TransformerConfig.__post_init__ = _without_fusion_checks(check_config)
-        _active = Patch(_rebind(original, replacement), {}, undo), rerouted
+        _active = Patch(_rebind(replacements), skipped, undo), list(routes.values())
         return _active[0]
 
 
+def _mla_routes(backend: str) -> tuple[dict[_Function, _Route], dict[str, str]]:
+    """And what is skipped. They call one another, so a change to one of them leaves them all."""
+    try:
+        module = importlib.import_module(_MLA)
+    except Exception as error:  # Megatron does without this module too, whatever it raises.
+        return {}, {_MLA: f"it cannot be imported: {error}"}
+    if altered := _altered(module, _megatron_mla.NAMES):
+        return {}, altered
+    functions = {name: getattr(module, name, None) for name in _megatron_mla.NAMES}
+    return {each: _megatron_mla.ReroutedMla(name, each, backend) for name, each in functions.items() if each}, {}
+
+
+def _replacement(original: _Function, route: _Route) -> _Function:
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return route(*args, **kwargs)
+
+    return replacement
+
+
+def _altered(module: ModuleType, names: Iterable[str]) -> dict[str, str]:
+    reason = "other code has replaced it, and the kernel would discard that change"
+    return {f"{module.__name__}.{name}": reason for name in names if not _is_own(getattr(module, name, None), module)}
+
+
 def _is_own(function: Any, module: ModuleType) -> bool:
-    return function is None or getattr(function, "__globals__", None) is vars(module)
+    namespace = getattr(function, "__globals__", {})
+    if namespace.get("__name__") == "megatron.core.utils":  # Older releases mark some functions as experimental.
+        return _is_own(getattr(function, "__wrapped__", module), module)
+    return function is None or namespace is vars(module)
 
 
-def _rebind(old: Any, new: Any) -> list[str]:
+def _rebind(replacements: dict[_Function, _Function]) -> list[str]:
     """Goes by identity, because Transformer Engine has another function of the same name."""
-    names = []
+    names, by_id = [], {id(old): new for old, new in replacements.items()}
     for module_name, module in list(sys.modules.items()):
         namespace = getattr(module, "__dict__", {})
-        for name in [name for name, value in list(namespace.items()) if value is old]:
-            namespace[name] = new
-            names.append(f"{module_name}.{name}")
+        for name, value in list(namespace.items()):
+            if id(value) in by_id:
+                namespace[name] = by_id[id(value)]
+                names.append(f"{module_name}.{name}")
     return sorted(names)
 
 
