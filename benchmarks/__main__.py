@@ -32,6 +32,7 @@ def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
             **dataclasses.asdict(timing),
             "ratio": timing.median / timings[0].median,
             "target": contender.target,
+            **({"megabytes": timer.peak_megabytes(contender.call)} if benchmark.memory else {}),
         }
         for contender, timing in zip(contenders, timings, strict=True)
     ]

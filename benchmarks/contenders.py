@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 
 import jax_rope
 import torch_rope
 from benchmarks import peers
-from benchmarks.workload import Contender, Workload, to_jax
+from benchmarks.workload import Contender, Workload, pack, to_jax
 from shared_specs import reference
 
 
@@ -31,9 +30,8 @@ def _jax_pass(function: Callable[..., Any], work: Workload, backward: bool, *ope
 
 
 def _compiled(work: Workload) -> Callable[[Any], Any]:
-    torch.compiler.reset()
     cos, sin = map(work.per_channel, peers.cos_sin(work))
-    return torch.compile(lambda xs: peers.textbook(xs, cos, sin, work.spec, torch), dynamic=False, fullgraph=True)
+    return peers.compiled(lambda xs: peers.textbook(xs, cos, sin, work.spec, torch))
 
 
 def _liger(work: Workload, backward: bool) -> Contender:
@@ -73,8 +71,7 @@ def in_place(work: Workload, target: float | None) -> list[Contender]:
 def packed(work: Workload, sequences: int, target: float) -> list[Contender]:
     """`make_positions` and `apply` together, on sequences of random lengths."""
     tokens = work.case.length
-    cuts = np.random.default_rng(0).choice(np.arange(1, tokens), sequences - 1, replace=False)
-    host = np.array([0, *np.sort(cuts), tokens], np.int32)
+    host = pack(tokens, sequences).cpu().numpy()
     check = work.checker(positions=reference.make_positions(tokens, cu_seqlens=host))
 
     def step(package: Any, backend: str, xs: Any, cu_seqlens: Any) -> Any:

@@ -67,9 +67,9 @@ def megatron_training(batch: int, length: int) -> list[Contender]:
 
 
 def _both(family: str) -> tuple[Any, Any]:
-    from transformers import AutoModel, LlamaConfig, Qwen3VLTextConfig
+    from transformers import AutoModel, LlamaConfig, Qwen3Config, Qwen3VLTextConfig
 
-    config_class: Any = LlamaConfig if family == "llama" else Qwen3VLTextConfig
+    config_class: Any = {"llama": LlamaConfig, "qwen3": Qwen3Config, "qwen3-vl": Qwen3VLTextConfig}[family]
     sizes = {"num_key_value_heads": 8, "intermediate_size": 14336 if family == "llama" else 12288}
     config = config_class(num_hidden_layers=_LAYERS, vocab_size=_VOCABULARY, **sizes)
     with torch.device(_DEVICE):

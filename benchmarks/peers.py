@@ -1,6 +1,6 @@
 """RoPE as it is usually written: cos and sin from a table that is made once, outside the timed call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,29 @@ def textbook(xs: Sequence[Any], cos: Any, sin: Any, spec: RopeSpec, xp: Any) -> 
         pieces = [x[..., :start], *rotated, x[..., start + spec.rotary_dim :]]
         outs.append(xp.concatenate([piece for piece in pieces if piece.shape[-1]], -1))
     return tuple(outs)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x.to(dtype) if isinstance(x, torch.Tensor) else x.astype(dtype)
+
+
+def rms_norm(x: Any, weight: Any, xp: Any) -> Any:
+    wide = _cast(x, xp.float32)
+    return _cast(wide * (xp.mean(wide * wide, -1)[..., None] + 1e-6) ** -0.5, x.dtype) * weight
+
+
+def mxfp8(x: Any, axis: int, xp: Any) -> tuple[Any, Any]:
+    """The codes and scales of finite values, in whole blocks along `axis`."""
+    blocks = _cast(x, xp.float32).reshape(*x.shape[:axis], -1, 32, *x.shape[axis + 1 :])
+    bits = (xp.amax(abs(blocks), axis + 1) * (1 / 448)).view(xp.int32)
+    scales = (bits + 0x7FFFFF) >> 23
+    inverse = ((254 - scales) << 23).view(xp.float32).reshape(*x.shape[:axis], -1, 1, *x.shape[axis + 1 :])
+    return _cast(blocks * inverse, xp.float8_e4m3fn).reshape(x.shape), _cast(scales, xp.uint8)
 
 
 class Liger:

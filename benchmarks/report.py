@@ -24,8 +24,9 @@ def _table(title: str, rows: list[_Row]) -> str:
 
 def _cell(row: _Row, first: str) -> str:
     time = f"{row['median']:.1f} µs" if row["median"] < 2000 else f"{row['median'] / 1000:.2f} ms"
+    memory = f", {row['megabytes']} MB" if "megabytes" in row else ""
     if row["contender"] == first:
-        return time
+        return time + memory
     missed = row["target"] is not None and row["ratio"] > row["target"]
     note = f", **misses {row['target']:.2f}**" if missed else ""
-    return f"{time} ({row['ratio']:.3f}{note})"
+    return f"{time} ({row['ratio']:.3f}{note}){memory}"

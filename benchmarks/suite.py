@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import contenders, models, timer
+from benchmarks import contenders, fused, models, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
@@ -18,6 +18,7 @@ class Benchmark:
     name: str
     contenders: Callable[[], list[Contender]]
     clock: Callable[[Sequence[Callable[[], Any]], int], list[timer.Timing]] = timer.kernel_times
+    memory: bool = False  # whether to report each contender's peak
 
 
 def _on(case: str, build: Callable[..., list[Contender]], *arguments: Any, tokens: int = TOKENS, **options: Any) -> Any:
@@ -53,11 +54,29 @@ SUITE = (
         for source in ("cos_sin", "angles", "rows")
         for each in _both_ways("Own tables", f"{case}, {source}", case, _TARGETS, source=source)
     ),
+    Benchmark("Fused", "QK-norm, forward", partial(fused.norm, TOKENS, False, 1.15)),
+    Benchmark("Fused", "QK-norm, backward", partial(fused.norm, TOKENS, True, 1.95)),
+    Benchmark("Fused", "split_kv, forward", partial(fused.split_kv, 8192, 0, False, (1.06, 1.10))),
+    Benchmark("Fused", "split_kv, backward", partial(fused.split_kv, 8192, 0, True, (1.06, 1.10))),
+    Benchmark("Fused", "split_kv, 256 sequences", partial(fused.split_kv, 8192, 256, False, (1.06, 1.10))),
+    Benchmark("Fused", "MLA query in place", partial(fused.query_in_place, 8192, 0, 1.20)),
+    Benchmark("Fused", "MLA query in place, 256 sequences", partial(fused.query_in_place, 8192, 256, None)),
+    *(
+        Benchmark(
+            "Projection",
+            f"project_q, {which or 'bfloat16'}",
+            partial(fused.project_q, 8192, which, target),
+            memory=True,
+        )
+        for which, target in ((None, None), ("rowwise", 1.15), ("both", None))
+    ),
     Benchmark(
         "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
     ),
     _step("Llama training", models.transformers_training, "llama", 4, 2048),
     _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
+    _step("Qwen3 training", models.transformers_training, "qwen3", 4, 2048),
+    _step("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
     _step("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
     _step("Megatron GPT training", models.megatron_training, 8, 1024),
 )

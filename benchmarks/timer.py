@@ -59,6 +59,17 @@ def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int) -> list[Timin
     return [Timing.of([sum(times) for times in samples], len(samples[0])) for samples in per_call]
 
 
+def peak_megabytes(call: Any) -> int:
+    """What a call allocates, with its results. A JAX call is a `functools.partial` of a jitted function."""
+    if hasattr(getattr(call, "func", None), "lower"):
+        analysis = call.func.lower(*call.args).compile().memory_analysis()
+        return round(int(analysis.temp_size_in_bytes + analysis.output_size_in_bytes) / 1e6)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    finish(call())
+    return round((torch.cuda.max_memory_allocated() - before) / 1e6)
+
+
 def wall_times(calls: Sequence[Callable[[], Any]], repeats: int, burst: int = 200) -> list[Timing]:
     """The wall time of each call when many are issued in a row."""
     samples: list[list[float]] = [[] for _ in calls]

@@ -28,6 +28,12 @@ def to_jax(tensors: Sequence[torch.Tensor]) -> tuple[jax.Array, ...]:
     return tuple(jax.dlpack.from_dlpack(tensor.clone()) for tensor in tensors)
 
 
+def pack(tokens: int, sequences: int) -> torch.Tensor:
+    """`cu_seqlens` for sequences of random lengths."""
+    cuts = np.random.default_rng(0).choice(np.arange(1, tokens), sequences - 1, replace=False)
+    return torch.tensor([0, *np.sort(cuts), tokens], dtype=torch.int32, device="cuda")
+
+
 class Workload:
     """Random bfloat16 members with one batch row, the same in both frameworks.
 

@@ -142,7 +142,7 @@ def on_typed_shards(
     A letter is split as in the first operand that splits it, unless that breaks its entry in `multiples`.
     """
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
-    mesh = next((each.sharding.mesh for each in types if any(each.sharding.spec)), None)
+    mesh = next((each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return local(*varying_alike(operands))
     splits: dict[str, tuple[Any, ...]] = {".": ()}

@@ -33,9 +33,8 @@ def quantize(
     order = [letter for letter in layout if letter in rows]
     cut = tiling.Tiling((0, 0), (order[0] == "s", order[1] == "s"), (rows[order[0]], rows[order[1]]))
     grid = [-(-sizes[letter] // rows.get(letter, 1)) for letter in layout[:-1]]
-    # With under four heads a block's tokens span warps, and Mosaic then reduces no wider vectors.
-    per_vector = min(4 if rows["h"] < 4 else 8, 16 // x.dtype.itemsize)
-    tile = tile_type(interpret).on_lanes(cut, BLOCK // per_vector, BLOCK, per_vector)
+    per_vector = 16 // x.dtype.itemsize
+    tile = tile_type(interpret)(cut, BLOCK, per_vector, BLOCK // per_vector, whole_columns=which != "rowwise")
     axes = _mxfp8.block_axes(which, x.ndim, token_axis)
 
     def rope_quantize(number: Any, x: Any, angles: Angles | None, *outs: Any) -> None:

@@ -1,6 +1,5 @@
 """RMS normalisation of each head and its rotation in one pass, and the backward pass of both."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -28,7 +27,6 @@ class _Heads:
     def __init__(self, x: Any, sources: Sources, rotation: Rotation, tuning: tiling.Tuning, interpret: bool) -> None:
         self.width, self._rotation, itemsize = x.shape[-1], rotation, x.dtype.itemsize
         self.tiling = tiling.choose_tiling(x.shape, sources.token_shape, itemsize, False, tuning)
-        tuning = dataclasses.replace(tuning, vector_bytes=min(tuning.vector_bytes, tuning.max_vector * itemsize))
         kept, rows = rotation.kept_start(), math.prod(self.tiling.block)
         lanes = min(tiling.WARP, tiling.THREADS // math.gcd(rows, tiling.THREADS))
         make_tile = functools.partial(tile_type(interpret).on_lanes, self.tiling, lanes)
@@ -64,10 +62,10 @@ class _Heads:
         by_tile: dict[Any, _Parts] = {}
         for tile, product in zip(self.tiles, _times(a, b), strict=True):
             by_tile.setdefault(tile, []).append(product)
-        return _total([_total(products).sum(2) for products in by_tile.values()]) * (1 / self.width)
+        return _total([tile.row_sums(_total(each)) for tile, each in by_tile.items()]) * (1 / self.width)
 
     def scaled(self, parts: _Parts, by: jax.Array) -> _Parts:
-        return _times(parts, [tile.repeat(by, 0, 1) for tile in self.tiles])
+        return _times(parts, [tile.per_row(by) for tile in self.tiles])
 
 
 def _times(a: _Parts, b: _Parts) -> _Parts:
@@ -140,12 +138,12 @@ def backward(
         end = lax.min((program + 1) * steps, jnp.int32(cut.blocks))
         sums = lax.fori_loop(program * steps, end, step, [tile.zeros() for tile in heads.tiles])
         for tile, first, value in heads.pieces(sums, halves, jnp.float32):
-            tile.store(partials.at[program, pl.ds(first, tile.channels)], value.sum(1).sum(0), [2])
+            tile.store_column_sums(partials.at[program, :, pl.ds(first, tile.channels)], value)
 
     merged, programs = walk.merged(x, cut), -(-cut.blocks // steps)
     operands = walk.merged(grad, cut), merged, weight, walk.merged_sources(sources, cut), table
-    outs = [(merged.shape, x.dtype), ((programs, heads.width), jnp.float32)]
+    outs = [(merged.shape, x.dtype), ((programs, heads.tiles[0].warps, heads.width), jnp.float32)]
     x_grad, partials = launch.run(rope_rms_norm_backward, operands, outs, programs, interpret)
-    before, u, v, after = jnp.split(partials.sum(0), [read.start + side * read.count for side in range(3)])
+    before, u, v, after = jnp.split(partials.sum((0, 1)), [read.start + side * read.count for side in range(3)])
     pairs = [_maths.interleave(u, v)] if read.adjacent else [u, v]
     return [x_grad.reshape(x.shape), jnp.concatenate([before, *pairs, after])]

@@ -25,6 +25,12 @@ def _shared_out(count: int, sizes: Sequence[int], order: Sequence[int]) -> list[
     return shares
 
 
+def _array(registers: Any, layout: Any, shape: Sequence[int]) -> Any:
+    layout = layout.to_mgpu()
+    registers = registers.reshape(layout.registers_shape(tuple(shape)))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
 @dataclass(frozen=True)
 class Tile:
     """A `[block[0], block[1], channels]` array, spread over the threads in vectors of `per_vector` channels."""
@@ -33,6 +39,7 @@ class Tile:
     channels: int
     per_vector: int
     lanes: int = 0  # if not 0, each row stays on that many neighbouring threads of one warp
+    whole_columns: bool = False  # with `lanes`, whether a head's tokens stay in one warp too
 
     @classmethod
     def spread(cls, tiling: Tiling, channels: int, widest: int) -> Self:
@@ -42,7 +49,7 @@ class Tile:
 
     @classmethod
     def on_lanes(cls, tiling: Tiling, lanes: int, channels: int, widest: int) -> Self:
-        """Such tiles put a row on the same threads whatever their channels, so their rows' sums can be combined."""
+        """Such tiles put a row on the same threads, whatever their channels."""
         return cls(tiling, channels, min(widest, channels, max(channels // lanes, 2)), lanes)
 
     @property
@@ -60,8 +67,19 @@ class Tile:
 
     @property
     def layout(self) -> Any:
+        return self._layout(*self._threads)
+
+    @property
+    def _threads(self) -> tuple[list[int], list[int]]:
+        """How many lanes, and how many warps, lie along each dimension."""
         sizes = (*self.tiling.block, self.channels // self.per_vector)
-        lanes, warps = self._on_lanes(sizes) if self.lanes else self._spread(sizes)
+        return self._on_lanes(sizes) if self.lanes else self._spread(sizes)
+
+    @property
+    def warps(self) -> int:
+        return math.prod(self._threads[1])
+
+    def _layout(self, lanes: Sequence[int], warps: Sequence[int]) -> Any:
         repeats = max(self.lanes // lanes[2], 1)  # Threads that are left over repeat the others' work.
         tiles = [(a, b, c * self.per_vector) for a, b, c in (map(operator.mul, lanes, warps), lanes)]
         layout = mgpu.TiledLayout(
@@ -80,10 +98,11 @@ class Tile:
         return lanes, list(map(operator.floordiv, threads, lanes))
 
     def _on_lanes(self, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Warps go to the heads first, so that a reduction over tokens needs no shared memory either."""
+        """Mosaic reduces across warps in few layouts, and through shared memory, so no kernel asks it to."""
         order = (self.tiling.token_dim, 1 - self.tiling.token_dim)
         lanes = [*_shared_out(WARP // self.lanes, sizes, order)[:2], math.gcd(sizes[2], self.lanes)]
-        return lanes, _shared_out(THREADS // WARP, list(map(operator.floordiv, sizes, lanes)), order[::-1])
+        rest = list(map(operator.floordiv, sizes, lanes))
+        return lanes, _shared_out(THREADS // WARP, rest, order[1:] if self.whole_columns else order[::-1])
 
     def load(self, ref: Any) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)
@@ -98,6 +117,36 @@ class Tile:
     def repeat(self, value: jax.Array, *dims: int) -> jax.Array:
         """Repeats a `value` that spans `dims` along the tile's others, which costs no instructions."""
         return self._cast(jax.lax.broadcast_in_dim(value, self.shape, dims))
+
+    def _relabelled(self, rows: jax.Array, target: "Tile") -> jax.Array:
+        """One value for each row, as the same registers in the layout that `target` has for them."""
+        layout = target._along((0, 1))
+        result = plgpu.ShapeDtypeStruct(rows.shape, rows.dtype, layout=layout)
+
+        @plgpu.inline_mgpu(arg_types=(self._along((0, 1)),), return_type=result)
+        def relabel(_: Any, array: Any) -> Any:
+            return _array(array.registers, layout, rows.shape)
+
+        return relabel(rows)
+
+    def row_sums(self, value: jax.Array) -> jax.Array:
+        """In one layout for all tiles `on_lanes`."""
+        return self._relabelled(value.sum(2), replace(self, channels=self.lanes, per_vector=1))
+
+    def per_row(self, sums: jax.Array) -> jax.Array:
+        """Repeats what `row_sums` gives along the channels."""
+        return self.repeat(replace(self, channels=self.lanes, per_vector=1)._relabelled(sums, self), 0, 1)
+
+    def store_column_sums(self, ref: Any, value: jax.Array) -> None:
+        """Each warp adds up its own rows, so `ref` is `[self.warps, channels]`."""
+        lanes, shape = self._threads[0], (self.warps, math.prod(self.tiling.block) // self.warps, self.channels)
+        by_warp = self._layout((1, lanes[0] * lanes[1], lanes[2]), (self.warps, 1, 1))
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout))
+        def write(_: Any, memory: Any, array: Any) -> None:
+            _array(array.registers, by_warp, shape).reduce("add", 1).store_untiled(memory, optimized=False)
+
+        write(ref, value)
 
     def zeros(self) -> jax.Array:
         return self._cast(jnp.zeros(self.shape, jnp.float32))
@@ -140,12 +189,10 @@ class Tile:
 
     def _shuffled(self, first: Any, second: Any, picks: list[int]) -> Any:
         """A tile like this one, made of `picks` from each register of `first` followed by its match in `second`."""
-        layout = self.layout.to_mgpu()
         registers = np.empty(first.registers.size, object)
         for index, (a, b) in enumerate(zip(first.registers.flat, second.registers.flat, strict=True)):
             registers[index] = vector.shuffle(a, b, picks)
-        registers = registers.reshape(layout.registers_shape(self.shape))
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+        return _array(registers, self.layout, self.shape)
 
 
 class InterpretedTile(Tile):
@@ -159,6 +206,12 @@ class InterpretedTile(Tile):
 
     def _cast(self, value: jax.Array) -> jax.Array:
         return value
+
+    def _relabelled(self, rows: jax.Array, target: Tile) -> jax.Array:
+        return rows
+
+    def store_column_sums(self, ref: Any, value: jax.Array) -> None:
+        ref[...] = value.reshape(self.warps, -1, self.channels).sum(1)
 
     def iota(self, dim: int) -> jax.Array:
         return jax.lax.broadcasted_iota(jnp.int32, self.shape, dim)

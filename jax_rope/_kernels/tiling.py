@@ -20,7 +20,6 @@ class Tuning:
     block_bytes: int = 4096
     vector_bytes: int = 16
     max_heads: int = 64
-    max_vector: int = 8  # elements
     steps: int = 1  # how many blocks a program takes in turn
 
     @classmethod
@@ -30,7 +29,7 @@ class Tuning:
 
 
 NORM = Tuning()
-NORM_BACKWARD = Tuning(max_vector=4, steps=8)  # Mosaic adds no longer vectors of float32 across warps.
+NORM_BACKWARD = Tuning(steps=16)
 SPLIT = Tuning(block_bytes=6144)
 JOIN = Tuning()
 QUANTIZE_ROWS = 128
