@@ -1,6 +1,5 @@
 """The patch's fused MLA functions, against the installed Megatron-Core's kernels and its unfused code."""
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -12,9 +11,9 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import megatron_gpt
 from shared_specs import _backends
-from tests.machine import DEVICE, GPU
+from tests.machine import DEVICE
+from tests.torch_side import test_megatron
 from tests.torch_side.helpers import tensor
 from torch_rope._kernels.launch import Launcher
 from torch_rope.integrations import _megatron_mla
@@ -32,6 +31,7 @@ FUNCTIONS = {"q": QUERY, "kv": KV}
 
 each_packing = pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
 each_function = pytest.mark.parametrize("name", FUNCTIONS.values(), ids=FUNCTIONS)
+one_rank = test_megatron.one_rank
 
 
 @pytest.fixture
@@ -246,23 +246,6 @@ def test_the_paths_that_bypass_the_patch_are_listed_if_they_exist():
     newer = {"fused_single_qkv_rope", "fused_qkv_qknorm_rope", "use_fused_mla_q_uproj", "apply_fused_qk_rotary_emb"}
     assert "flash_decode" in names
     assert not __version__.startswith("0.21.") or (newer <= names and len(names) == 11)
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    """Megatron asks for a GPU in a few places where a CPU does as well."""
-    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
-    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-
-    def uncached(embedding, length, offset, *_):
-        return embedding._get_emb_and_scale(length, offset)
-
-    if not GPU:
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
-        monkeypatch.setattr(CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext())
-        monkeypatch.setattr(RotaryEmbedding, "_get_cached_emb", uncached, raising=False)
-    with megatron_gpt.one_rank(), torch.compiler.set_stance("force_eager"):
-        yield
 
 
 class CausalAttention(torch.nn.Module):

@@ -18,13 +18,20 @@ _ORIGINAL = "_rope_kernels_original"
 class Rewrite:
     """A `subclass` with copies of the methods that reach a global whose name matches `wanted`, by any route.
 
-    `replace` returns such a global's replacement, or the reason why it has none.
+    `replace` returns such a global's replacement, or the reason why it has none. `edit` takes a function and
+    the names of the globals that were replaced in it, and returns the code that its copy starts from.
     """
 
-    def __init__(self, cls: type, wanted: re.Pattern[str], replace: Callable[[Any], Callable[..., Any] | str]) -> None:
+    def __init__(
+        self,
+        cls: type,
+        wanted: re.Pattern[str],
+        replace: Callable[[Any], Callable[..., Any] | str],
+        edit: Callable[[FunctionType, set[str]], CodeType],
+    ) -> None:
         self.replaced: set[str] = set()
         self.skipped: dict[str, str] = {}
-        self._wanted, self._replace = wanted, replace
+        self._wanted, self._replace, self._edit = wanted, replace, edit
         self._copies: dict[FunctionType, FunctionType] = {}
         own = {base: self._methods(base) for base in cls.__mro__ if base not in torch.nn.Module.__mro__}
         self.subclass = _subclass(cls, own) if any(own.values()) else None
@@ -46,14 +53,13 @@ class Rewrite:
             return self._copies[function]
         self._copies[function] = function  # A function may reach itself.
         namespace, renames = function.__globals__, {}
-        for name in {name for code in _nested(function.__code__) for name in code.co_names} & namespace.keys():
+        for name in {name for code in nested(function.__code__) for name in code.co_names} & namespace.keys():
             if (new := self._new_global(function, name)) is not namespace[name]:
-                renames[name] = f"_rope_kernels_{name}_{id(new):x}"
-                namespace[renames[name]] = new
+                renames[name] = add_global(namespace, name, new)
         # A decorator holds the real method in its closure.
         closure = [self._new_cell(cell) for cell in function.__closure__ or ()]
         if renames or any(new is not old for new, old in zip(closure, function.__closure__ or (), strict=True)):
-            code = _renamed(function.__code__, renames)
+            code = _renamed(self._edit(function, set(renames)), renames)
             copy = FunctionType(code, namespace, function.__name__, function.__defaults__, tuple(closure))
             for attribute in ("__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__"):
                 setattr(copy, attribute, getattr(function, attribute))
@@ -89,16 +95,22 @@ class Rewrite:
         )
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def add_global(namespace: dict[str, Any], label: str, value: Any) -> str:
+    name = f"_rope_kernels_{label}_{id(value):x}"
+    namespace[name] = value
+    return name
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _only_loaded_as_global(code: CodeType, name: str) -> bool:
     """Globals and attributes share one table of names."""
-    uses = (use for each in _nested(code) for use in dis.get_instructions(each) if use.opcode in dis.hasname)
+    uses = (use for each in nested(code) for use in dis.get_instructions(each) if use.opcode in dis.hasname)
     return {use.opname for use in uses if use.argval == name} == {"LOAD_GLOBAL"}
 
 

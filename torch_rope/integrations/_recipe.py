@@ -90,7 +90,23 @@ class Recipe:
         bound = self.signature.bind(args, kwargs)
         if bound is None or torch.jit.is_tracing():
             return None
-        members, tables, unsqueeze = bound
+        members, tables, _ = bound
+        if (call := self.translate(*bound)) is None:
+            return None
+        operands, options = call
+        given = tuple([x is not None for x in members])
+        outs = apply_cos_sin(*operands, **options, backend=backend)
+        if signature is not None and len(tables) == 2:
+            names = [*self.signature.names[: len(args)], *kwargs]
+            used = [*itertools.compress(self.signature.members, given), *self.signature.tables]
+            places = dict(zip(map(names.index, used), (*itertools.compress(members, given), *tables), strict=True))
+            _shortcut.remember(signature, places, operands, options, backend, partial(self.result, given=given))
+        return self.result(outs, given)
+
+    def translate(
+        self, members: list[Any], tables: list[Any], unsqueeze: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The operands and options of `apply_cos_sin`, or None for a call that is unlike those that were probed."""
         xs, given = [x for x in members if x is not None], tuple([x is not None for x in members])
         if not xs or not all(
             isinstance(each, torch.Tensor) and not hasattr(each, "device_mesh") for each in xs + tables
@@ -105,19 +121,10 @@ class Recipe:
             return None
         for shape in self.shapes:
             if shape.unsqueeze == unsqueeze and shape.members == given and self._fits(shape, xs, cos):
-                operands, options = self._call(shape, xs, cos, sin)
-                outs = apply_cos_sin(*operands, **options, backend=backend)
-                if signature is not None and len(self.signature.tables) == 2:
-                    names = [*self.signature.names[: len(args)], *kwargs]
-                    used = [*itertools.compress(self.signature.members, given), *self.signature.tables]
-                    places = dict(zip(map(names.index, used), (*xs, *tables), strict=True))
-                    _shortcut.remember(
-                        signature, places, operands, options, backend, partial(self._result, given=given)
-                    )
-                return self._result(outs, given)
+                return self._call(shape, xs, cos, sin)
         return None
 
-    def _result(self, outs: Sequence[torch.Tensor], given: tuple[bool, ...]) -> Any:
+    def result(self, outs: Sequence[torch.Tensor], given: tuple[bool, ...]) -> Any:
         if len(outs) == 1 and self.bare:
             return outs[0]
         return (*outs, *[None] * given.count(False))
@@ -140,7 +147,6 @@ class Recipe:
     def _call(
         self, shape: Shape, xs: list[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments of `apply_cos_sin`."""
         maths, rotary_dim = self.maths, self.maths.rotary_dim(cos.shape[-1])
         if "1" in shape.table:
             cos, sin = cos.squeeze(shape.table.index("1")), sin.squeeze(shape.table.index("1"))

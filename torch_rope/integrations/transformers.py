@@ -10,7 +10,8 @@ import torch
 from shared_specs._patch import Patch
 from shared_specs._values import choice
 from torch_rope import _dispatch
-from torch_rope.integrations import _probe, _rebinding
+from torch_rope.integrations import _norm_fusion, _probe, _rebinding
+from torch_rope.integrations._recipe import Recipe
 
 __all__ = ["patch"]
 
@@ -21,6 +22,7 @@ _ROTARY = re.compile(r"apply\w*_(rot|rope)|rotate_queries")
 def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
     """Replaces each rotary function that `model` calls, if probing shows that the kernel computes the same.
 
+    An RMS norm of each head that only feeds such a function runs in the same kernel.
     The model keeps its own cos and sin. Other models, of the same class too, are not touched.
     """
     if not isinstance(model, torch.nn.Module):
@@ -34,8 +36,19 @@ def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
 
     undo()
     # Nothing is remembered between calls, because others may have changed the model's code since.
-    replace = functools.cache(functools.partial(_replacement, backend=backend))
-    rewrites = {cls: _rebinding.Rewrite(cls, _ROTARY, replace) for cls in {type(each) for each in modules.values()}}
+    recipes: dict[Callable[..., Any], Recipe] = {}
+
+    @functools.cache
+    def replace(function: Callable[..., Any]) -> Callable[..., Any] | str:
+        found = _probe.identify(function)
+        if isinstance(found, str):
+            return found
+        recipes[function] = found
+        return found.replacing(function, backend)
+
+    edit = functools.partial(_norm_fusion.edit, model=model, recipes=recipes, backend=backend)
+    classes = {type(each) for each in modules.values()}
+    rewrites = {cls: _rebinding.Rewrite(cls, _ROTARY, replace, edit) for cls in classes}
     patched: set[str] = set()
     skipped: dict[str, str] = {}
     for name, module in modules.items():
@@ -46,8 +59,3 @@ def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
         else:
             skipped[name or "model"] = "its forward has been replaced on the instance"
     return Patch(sorted(patched), skipped, undo)
-
-
-def _replacement(function: Callable[..., Any], backend: str) -> Callable[..., Any] | str:
-    found = _probe.identify(function)
-    return found if isinstance(found, str) else found.replacing(function, backend)

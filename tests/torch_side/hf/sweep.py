@@ -19,7 +19,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tests.torch_side.hf import special, tiny
-from torch_rope import _repeats
+from torch_rope import _entry, _repeats
 from torch_rope.integrations import _rebinding, _recipe
 from torch_rope.integrations.transformers import patch
 
@@ -56,6 +56,7 @@ _MAX_PARAMETERS = 40e6
 class Outcome:
     models: list[str] = field(default_factory=list)  # those that ran the kernel's function
     left: dict[str, str] = field(default_factory=dict)  # what did not, and why
+    fuses_norm: bool = False
     change: float = 0.0
     errors: list[str] = field(default_factory=list)
 
@@ -92,24 +93,34 @@ def change(before, after):
 
 
 def compare(model, inputs, before, backend):
-    """The handle, the change, and how many calls the replacements ran and passed on in inference."""
+    """The handle, the change, and how many calls in inference the replacements ran, passed on and fused."""
     results, run = [], _recipe.Recipe.run
 
     def counted(*arguments):
         results.append(run(*arguments))
         return results[-1]
 
+    def spoiled_norm(step, settings, tensors, backend):
+        return [x.flip(-1) * 2 for x in tensors[: step(*settings).count]]
+
     with patch(model, backend=backend) as handle:
         after = outputs_and_gradients(model, inputs)
-        with mock.patch.object(_recipe.Recipe, "run", counted):
+        with (
+            mock.patch.object(_recipe.Recipe, "run", counted),
+            mock.patch.object(_entry, "fused", wraps=_entry.fused) as fused,
+        ):
             inferred = outputs(model, inputs, grad=False)
         _repeats._launchers.clear()
-        with mock.patch.object(_recipe, "apply_cos_sin", lambda xs, *_, **__: [x.flip(-1) * 2 for x in xs]):
+        with (
+            mock.patch.object(_recipe, "apply_cos_sin", lambda xs, *_, **__: [x.flip(-1) * 2 for x in xs]),
+            mock.patch.object(_entry, "fused", spoiled_norm),
+        ):
             spoiled = outputs(model, inputs, grad=False)
-    ran = sum(result is not None for result in results)
+    passed_on = sum(result is None for result in results)
+    ran = len(results) - passed_on + fused.call_count
     assert not ran or change(before, spoiled) > TOLERANCE, "a wrong rotation would have passed unseen"
     assert [(each.shape, each.dtype) for each in after] == [(each.shape, each.dtype) for each in before]
-    return handle, max(change(before, after), change(before, inferred)), ran, len(results) - ran
+    return handle, max(change(before, after), change(before, inferred)), ran, passed_on, fused.call_count
 
 
 def _rotating_classes(module):
@@ -187,8 +198,9 @@ def sweep(family, backend="auto", device="cpu"):
                 continue
             model, inputs, before, reached = found
             wanted -= reached
-            handle, changed, ran, passed_on = compare(model, inputs, before, backend)
+            handle, changed, ran, passed_on, fused = compare(model, inputs, before, backend)
             outcome.change = max(outcome.change, changed)
+            outcome.fuses_norm |= bool(fused)
             outcome.models += [model_class.__name__] * bool(ran)
             outcome.left |= {name.split(".")[-1]: reason for name, reason in handle.skipped.items()}
             if passed_on:
@@ -213,7 +225,10 @@ def table():
         if not outcome.patched:
             left = "; ".join(f"`{name}`: {reason}" for name, reason in outcome.left.items())
             lines.append(f"| {family} | {', '.join(f'`{name}`' for name in outcome.models)} | {left} |")
-    return "\n".join([*lines, "", textwrap.fill(f"Patched: {', '.join(patched)}.", 120)])
+    fusing = [family for family, outcome in outcomes.items() if outcome.fuses_norm]
+    for title, families in (("Patched", patched), (f"QK-norm is fused in {len(fusing)}", fusing)):
+        lines += ["", textwrap.fill(f"{title}: {', '.join(families)}.", 120)]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
