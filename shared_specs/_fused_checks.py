@@ -1,12 +1,18 @@
 """The argument checks and shape rules of `rms_norm_apply` and `mla`, for every framework."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shared_specs import _checks, _mxfp8
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag, integer, positive
+
+
+class _Unmade(NamedTuple):
+    """What the checks need of an array that does not exist yet."""
+
+    shape: tuple[int, ...]
+    dtype: Any
 
 
 def norm_weights(weight: Any, members: Sequence[Any], array_types: tuple[type, ...], noun: str) -> tuple[Any, ...]:
@@ -78,7 +84,7 @@ def check_projection(
             f"weight of shape {tuple(weight.shape)} gives {heads} heads of {width} channels, "
             f"which is narrower than rotary_dim={spec.rotary_dim}; check heads"
         )
-    query = SimpleNamespace(shape=query_shape(x.shape, layout, heads, width), dtype=x.dtype)
+    query = _Unmade(query_shape(x.shape, layout, heads, width), x.dtype)
     _checks.check_call([query], spec, positions, layout)
     if quantize is not None:
         _mxfp8.check("the query", query, choice("quantize", quantize, _mxfp8.WHICH), token_axis(layout))

@@ -50,7 +50,7 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
         axis: The dimension of the tokens. By default that of `[tokens, width]`, `"thd"` or `"bshd"`.
     """
     _arguments.check_tensors(x=x)
-    axis = _mxfp8.check("x", x, which, axis)
+    axis = _mxfp8.check("x", x, which, _compat.constant(axis))
     dims = _fused_checks.leading_labels(x.ndim)
     _dtensor.require_whole_blocks("x", x, [] if which == "rowwise" else [axis], BLOCK)
 

@@ -67,6 +67,7 @@ def project_q(
     key = _fused_checks.mla_key(spec)
     positions = _host.checked(positions, _checks.host_positions, x.device)
     width = _fused_checks.check_projection(x, weight, spec, positions, _compat.constant(heads), quantize, layout)
+    width = _compat.constant(width)
     (positions,) = _host.all_to_device([positions], x.device)
     _arguments.check_tensors(x=x, positions=positions)
     dims, axis = _fused_checks.labels(layout), _fused_checks.token_axis(layout)

@@ -17,6 +17,7 @@ from shared_specs._cases import CASES
 from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
 from tests.tables import EVERY_FORM, WITH_AXES
+from tests.torch_side import fused
 from torch_rope import _dispatch
 from torch_rope._kernels import launch, positions, rotate
 
@@ -80,6 +81,18 @@ def table_kernels(capability):
         kernel = compile_call((torch.tensor(xs[0]),), sources, rotation, case.case.layout, capability)
         sizes.append(len(kernel.asm["cubin"]))
     return sizes
+
+
+def fused_kernels(capability):
+    """The names of the kernels that each operation compiles, forward and backward, at two lengths."""
+    found = {}
+    for name, operation in fused.OPERATIONS.items():
+        with compiling(capability) as kernels:
+            for length in (36, 100):
+                tensors = operation.tensors(length, "cpu")
+                fused.with_gradients(operation.call(*tensors, torch.arange(length), "triton"), tensors)
+        found[name] = sorted({kernel.hash: kernel.name for kernel in kernels}.values())
+    return found
 
 
 def kernels_for_many_lengths(capability):

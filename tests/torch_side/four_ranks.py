@@ -11,6 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import torch_rope
 from shared_specs import ContextParallel, RopeSpec
 from tests.backends import noise
+from tests.torch_side import fused
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 R = Replicate()
@@ -98,6 +99,21 @@ def attention_matches_one_process(mesh, backend):
     torch.testing.assert_close(grads, list(wanted_grads), atol=1e-4, rtol=1e-4)
 
 
+def fused_operations_match_one_process(mesh, backend):
+    positions = torch.arange(64) * 1000
+    for name, operation in fused.OPERATIONS.items():
+        wholes = operation.tensors(64, "cpu")
+        pairs = zip(wholes, operation.placements, strict=True)
+        tensors = [distribute_tensor(whole.detach(), mesh, placements).requires_grad_() for whole, placements in pairs]
+        with CommDebugMode() as communication:
+            outs = operation.call(*tensors, positions, backend)
+        assert communication.get_total_counts() == 0, name
+        wanted = fused.with_gradients(operation.call(*wholes, positions, backend), wholes)
+        fused.assert_close([each.full_tensor() for each in fused.with_gradients(outs, tensors)], wanted)
+    with pytest.raises(ValueError, match="whole blocks of 32"):
+        torch_rope.mxfp8.quantize(distribute_tensor(tensor(40, 32), mesh, [Shard(0), R]), "both")
+
+
 def compiles(mesh, backend):
     def rotate(x, positions):
         return torch_rope.apply(x, SPEC, positions, backend=backend)
@@ -129,6 +145,7 @@ if __name__ == "__main__":
         shards_need_no_communication,
         tables_are_global_too,
         attention_matches_one_process,
+        fused_operations_match_one_process,
         compiles,
         refusals,
     ):

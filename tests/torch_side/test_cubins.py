@@ -25,6 +25,16 @@ def test_tables_compile(capability):
     assert [size > 0 for size in cubins("table_kernels", capability)] == [True] * 14
 
 
+def test_the_fused_kernels_compile_once_for_all_lengths():
+    assert cubins("fused_kernels", 90) == {
+        "norm": ["rope_rms_norm"] * 2,
+        "split": ["rope_split_kv"] * 2,
+        "project": ["rope_project_q", "rope_rotate"],
+        "project quantised": ["rope_project_q", "rope_rotate"],
+        "quantize": ["mxfp8_quantize"],
+    }
+
+
 def test_new_lengths_compile_nothing():
     assert cubins("kernels_for_many_lengths", 90) == 1
 

@@ -21,7 +21,7 @@ def stored_case(name):
     return dataclasses.replace(case, members=members, length=min(case.length, 2))
 
 
-def _rotate_head(head, spec, position_by_axis):
+def rotate_head(head, spec, position_by_axis):
     out, pairs = head.astype(np.float64), spec.rotary_dim // 2
     first = 0 if spec.placement == "leading" else len(head) - spec.rotary_dim
     for pair, frequency in enumerate(spec.inv_freq):
@@ -44,7 +44,7 @@ def vectors(name):
         for index in np.ndindex(x.shape[:-1]):
             at = dict(zip(case.layout, index, strict=False))
             row = by_axis if by_axis.ndim == 2 else by_axis[:, at["b"] % by_axis.shape[1]]
-            out[index] = _rotate_head(x[index], case.spec, row[:, at.get("s", at.get("t"))])
+            out[index] = rotate_head(x[index], case.spec, row[:, at.get("s", at.get("t"))])
     return {"x": x, "positions": positions, "out": out, "inv_freq": case.spec.inv_freq}
 
 

@@ -1,0 +1,70 @@
+"""Each fused operation as a function of two tensors, for the tests of compilers, transforms and meshes."""
+
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+import torch_rope
+from shared_specs import RopeSpec
+from tests.backends import noise
+
+SPEC = RopeSpec(32, pairing="adjacent_to_half", placement="trailing")
+
+
+class Operation(NamedTuple):
+    call: object  # of two tensors, the positions and the backend
+    shapes: tuple  # with None for the sequence
+    placements: tuple  # on a mesh of context x tensor
+    dtype: torch.dtype = torch.float32
+
+    def tensors(self, length, device):
+        shapes = ([length if size is None else size for size in shape] for shape in self.shapes)
+        values = (noise(*shape, seed=seed) / 4 for seed, shape in enumerate(shapes))
+        return [torch.tensor(each, device=device).to(self.dtype).requires_grad_() for each in values]
+
+
+def _norm(x, weight, positions, backend):
+    return [torch_rope.rms_norm_apply(x, weight, SPEC, positions, backend=backend)]
+
+
+def _split(kv, k_rope, positions, backend):
+    return list(torch_rope.mla.split_kv(kv, k_rope, SPEC, positions, v_dim=16, backend=backend))
+
+
+def _project(x, weight, positions, backend):
+    return [torch_rope.mla.project_q(x, weight, SPEC, positions, heads=2, backend=backend)]
+
+
+def _project_quantised(x, weight, positions, backend):
+    query = torch_rope.mla.project_q(x, weight, SPEC, positions, heads=2, quantize="both", backend=backend)
+    return [query.dequantize(), query.dequantize("columnwise")]
+
+
+def _quantize(x, other, positions, backend):
+    both = torch_rope.mxfp8.quantize(x + other, "both", backend=backend)
+    return [both.dequantize(), both.dequantize("columnwise")]
+
+
+_R, _HEADS = Replicate(), (2, None, 2, 64)
+_BOTH, _TOKENS = [Shard(1), Shard(2)], [Shard(1), _R]
+_PRODUCT = ((2, None, 16), (128, 16)), (_TOKENS, [_R, Shard(0)]), torch.float16
+OPERATIONS = {
+    "norm": Operation(_norm, (_HEADS, (64,)), (_BOTH, [_R, _R])),
+    "split": Operation(_split, (_HEADS, (2, None, 1, 32)), (_BOTH, _TOKENS)),
+    "project": Operation(_project, *_PRODUCT),
+    "project quantised": Operation(_project_quantised, *_PRODUCT),
+    "quantize": Operation(_quantize, (_HEADS, _HEADS), (_BOTH, _BOTH)),
+}
+
+
+def with_gradients(outs, tensors):
+    return [*outs, *torch.autograd.grad(outs, tensors, [out.detach() for out in outs])]
+
+
+def assert_close(actual, expected):
+    """An element on the edge between two MXFP8 codes may take either."""
+    for got, want in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        tolerance = 2e-5 if want.dtype == torch.float32 else 1e-2
+        assert (got - want).float().norm() <= tolerance * want.float().norm()

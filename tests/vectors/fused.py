@@ -1,0 +1,73 @@
+"""Writes fused.npz: `python -m tests.vectors.fused`. As in `generate`, nothing here shares code with the reference."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import mpmath
+import numpy as np
+
+from shared_specs import RopeSpec
+from tests.backends import noise
+from tests.vectors.generate import rotate_head
+
+PATH = Path(__file__).with_name("fused.npz")
+SPEC = RopeSpec(64, pairing="adjacent_to_half", placement="trailing", amplitude=1.25)
+POSITIONS = np.array([0, 7, 2**31 - 1], np.int32)
+
+
+def _rotated(heads):
+    return np.array([[rotate_head(head, SPEC, [at]) for head in row] for row, at in zip(heads, POSITIONS, strict=True)])
+
+
+def _exact(values):
+    return np.vectorize(mpmath.mpf, otypes=[object])(values.astype(float))
+
+
+def _norm():
+    x, weight = noise(3, 2, 96), noise(96, seed=1)
+    roots = np.vectorize(mpmath.sqrt)((_exact(x) ** 2).sum(-1, keepdims=True) / 96 + 1e-6)
+    return {"x": x, "weight": weight, "out": _rotated(_exact(x) / roots * _exact(weight))}
+
+
+def _split():
+    kv, k_rope = noise(3, 2, 24), noise(3, 1, 64, seed=1)
+    key = _rotated(np.concatenate([kv[..., :8], k_rope.repeat(2, 1)], -1))
+    return {"kv": kv, "k_rope": k_rope, "key": key, "value": kv[..., 8:]}
+
+
+def _project():
+    x, weight = noise(3, 8), noise(128, 8, seed=1)
+    return {"x": x, "weight": weight, "out": _rotated((_exact(x) @ _exact(weight).T).reshape(3, 2, 64))}
+
+
+def _mxfp8():
+    """Each code is found by trying all of them."""
+    x = (noise(6, 32) * 2.0 ** np.random.default_rng(0).integers(-12, 4, (6, 32))).astype(np.float32)
+    x *= np.float32(2.0) ** np.arange(-50, 70, 20, dtype=np.float32)[:, None]
+    sizes = [Fraction(code % 8 + 8 * (code > 7), 512) * 2 ** max(code // 8 - 1, 0) for code in range(127)]
+    codes, scales = np.empty(x.shape, np.uint8), np.empty((6, 1), np.uint8)
+    for row, block in enumerate(x):
+        values = [abs(Fraction(float(value))) * 2**127 for value in block]
+        scales[row] = scale = next(byte for byte in range(255) if max(values) <= 448 * 2**byte)
+        nearest = [
+            min((abs(size - value / 2**scale), code % 2, code) for code, size in enumerate(sizes)) for value in values
+        ]
+        codes[row] = np.array([code for *_, code in nearest]) + 128 * np.signbit(block)
+    return {"x": x, "codes": codes, "scales": scales}
+
+
+BUILDERS = {"norm": _norm, "split": _split, "project": _project, "mxfp8": _mxfp8}
+
+
+def vectors(name):
+    with mpmath.workdps(40):
+        return BUILDERS[name]()
+
+
+def load(name):
+    with np.load(PATH) as stored:
+        return {key.split("/")[1]: stored[key] for key in stored if key.startswith(f"{name}/")}
+
+
+if __name__ == "__main__":
+    np.savez_compressed(PATH, **{f"{name}/{key}": value for name in BUILDERS for key, value in vectors(name).items()})
