@@ -16,8 +16,6 @@ from shared_specs._backends import Obstacle
 from shared_specs._mxfp8 import BLOCK
 from shared_specs._rotation import Rotation
 
-_MAX_WIDTH = 1024  # The kernel holds whole heads in registers.
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mxfp8(_mxfp8.Fields):
@@ -180,10 +178,8 @@ class Quantize(_fusion.Step):
         if self.rotation is None:
             return None
         pairs, width = BLOCK // (1 + self.rotation.writes_adjacent), operands[0].shape[-1]
-        if self.rotation.pairs % pairs or width % BLOCK or width > _MAX_WIDTH:
-            return Obstacle(
-                f"the kernel rotates and quantises in runs of {BLOCK} channels, in heads of at most {_MAX_WIDTH}"
-            )
+        if self.rotation.pairs % pairs or width % BLOCK:
+            return Obstacle(f"the kernel rotates and quantises in runs of {BLOCK} channels")
         return None
 
     def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:

@@ -112,10 +112,9 @@ class _RmsNormBackward(RmsNorm):
         return [*map(torch.empty_like, xs), *[weight.new_empty(weight.shape) for weight in weights]]
 
     def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        from torch_rope._kernels import norm
+        from torch_rope._kernels import launch, norm, sums
 
         xs, weights, sources = self._parts(tensors[self.count :])
         partials = norm.partials(xs, self.key, self.layout)
         self._launch(xs, weights, tensors[: self.count], (*outs[: self.count], *partials), sources)
-        for out, partial in zip(outs[self.count :], partials, strict=True):
-            out.copy_(partial.sum(0))
+        launch.run(sums.plan, partials, outs[self.count :], ())

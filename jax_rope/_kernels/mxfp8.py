@@ -36,39 +36,43 @@ def quantize(
     per_vector = 16 // x.dtype.itemsize
     tile = tile_type(interpret)(cut, BLOCK, per_vector, BLOCK // per_vector, whole_columns=which != "rowwise")
     axes = _mxfp8.block_axes(which, x.ndim, token_axis)
+    plain = (width - 2 * rotation.pairs if rotation else width) // BLOCK
+    paired = tile.halved if rotation and rotation.writes_adjacent else tile
+    # A block takes one run of channels, or of pairs. With more, it would need all the registers that a thread can have.
+    grid.append(plain + (rotation.pairs // paired.channels if rotation else 0))
 
-    def rope_quantize(number: Any, x: Any, angles: Angles | None, *outs: Any) -> None:
-        index = dict(zip(layout, walk.indices(number, grid), strict=False))
+    def rope_quantize(number: Any, x: Any, angles: Angles, *outs: Any) -> None:
+        index = dict(zip(layout, walk.indices(number, grid), strict=True))
         at = {**index, **{letter: walk.span(index[letter], rows[letter], sizes[letter]) for letter in rows}}
 
-        def window(ref: Any, last: Any, **others: Any) -> Any:
-            return ref.at[(*({**at, **others}[letter] for letter in layout[:-1]), last)]
+        def window(ref: Any, **others: Any) -> Any:
+            return ref.at[tuple({**at, **others}[letter] for letter in layout)]
 
-        def load(tile: Any, first: int) -> jax.Array:
-            return tile.load(window(x, pl.ds(first, tile.channels)))
+        def load(tile: Any, first: Any) -> jax.Array:
+            return tile.load(window(x, d=pl.ds(first, tile.channels))).astype(jnp.float32)
 
-        plain = width - 2 * rotation.pairs if rotation else width
-        pieces = [walk.Piece(tile, first, load(tile, first)) for first in range(0, plain, BLOCK)]
-        if rotation and angles:
-            read, write = walk.pairs(rotation, width)
-            tokens = [at["b"] if angles[0].token_shape[0] > 1 else 0, at["s"]]
-            paired = tile.halved if write.adjacent else tile
-            for first in range(0, rotation.pairs, paired.channels):
-                u, v = (side.astype(jnp.float32) for side in read.load(load, paired, first))
-                found = factors.find(*angles, tokens, first, paired, rotation, jnp.float32)
-                pieces += write.place(paired, first, *_maths.rotate_pairs(u, v, *found))
-        for _, first, value in pieces:
-            value = value.astype(jnp.float32)
+        def store(first: Any, value: jax.Array) -> None:
+            channels = pl.ds(first, BLOCK)
             for axis, codes, scales in zip(axes, outs[::2], outs[1::2], strict=True):
                 dim = cut.token_dim if axis == token_axis else 2
                 others = [each for each in range(3) if each != dim]
                 scale = _scales.scale(_scales.magnitude(value).max(dim))
                 found = _scales.codes(value, scale, lambda line, others=others: tile.repeat(line, *others), interpret)
-                tile.store(window(codes, pl.ds(first, BLOCK)), found)
-                target = (
-                    window(scales, first // BLOCK) if dim == 2 else window(scales, pl.ds(first, BLOCK), s=index["s"])
-                )
-                tile.store(target, scale.astype(jnp.uint8), others)
+                tile.store(window(codes, d=channels), found)
+                place = {"d": walk.divide(first, BLOCK)[0]} if dim == 2 else {"d": channels, "s": index["s"]}
+                tile.store(window(scales, **place), scale.astype(jnp.uint8), others)
+
+        def rotated(rotation: Rotation) -> None:
+            (read, write), first = walk.pairs(rotation, width), (index["d"] - plain) * paired.channels
+            u, v = read.load(load, paired, first)
+            tokens = [at["b"] if angles[0].token_shape[0] > 1 else 0, at["s"]]
+            found = factors.find(*angles, tokens, first, paired, rotation, jnp.float32)
+            for piece in write.place(paired, first, *_maths.rotate_pairs(u, v, *found)):
+                store(piece.first, piece.value)
+
+        pl.when(index["d"] < plain)(lambda: store(index["d"] * BLOCK, load(tile, index["d"] * BLOCK)))
+        if rotation:
+            pl.when(index["d"] >= plain)(lambda: rotated(rotation))
 
     if angles:  # as [axes, batch, tokens]
         moved = [1 + layout.index(letter) for letter in "bsh"]
@@ -76,13 +80,12 @@ def quantize(
     outs = [
         each for axis in axes for each in ((x.shape, _scales.CODE), (_mxfp8.scales_shape(x.shape, axis), jnp.uint8))
     ]
-    return launch.run(rope_quantize, (x, angles), outs, grid[0] * grid[1] * grid[2], interpret)
+    return launch.run(rope_quantize, (x, angles), outs, math.prod(grid), interpret)
 
 
 def quantize_matrices(x: jax.Array, which: str, interpret: bool) -> list[jax.Array]:
     """`x` is `[any, tokens, width]`. Each warp takes a run of channels as its head."""
     width = x.shape[-1]
     x = jnp.pad(x, [(0, 0), (0, 0), (0, -width % BLOCK)])
-    run = max(BLOCK, math.gcd(x.shape[-1] // 4, 128)) if width % 128 == 0 else BLOCK
-    parts = quantize(x.reshape(*x.shape[:2], -1, run), None, None, "bshd", which, interpret)
+    parts = quantize(x.reshape(*x.shape[:2], -1, BLOCK), None, None, "bshd", which, interpret)
     return [jax.lax.collapse(part, 2)[..., :width] for part in parts]

@@ -27,7 +27,7 @@ def test_tables_compile(capability):
 
 def test_the_fused_kernels_compile_once_for_all_lengths():
     assert cubins("fused_kernels", 90) == {
-        "norm": ["rope_rms_norm"] * 2,
+        "norm": ["rope_column_sums", "rope_rms_norm", "rope_rms_norm"],
         "split": ["rope_split_kv"] * 2,
         "project": ["rope_project_q", "rope_rotate"],
         "project quantised": ["rope_project_q", "rope_rotate"],

@@ -64,10 +64,17 @@ def _scaled(a: tl.tuple, by: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _detached(row: tl.tensor) -> tl.tensor:
+    """As in `factors.per_head`. Otherwise Triton computes everything twice, once in the layout of the weights."""
+    return tl.reshape(row, 1, row.shape[2])[:, None, :]
+
+
+@triton.jit
 def _gain(
     weight: tl.tensor, ADJACENT: tl.constexpr, CENTRED: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    gain = _load(_row(weight), True, ADJACENT, TILE, FORM)
+    u, v, kept = _load(_row(weight), True, ADJACENT, TILE, FORM)
+    gain = _detached(u), _detached(v), _detached(kept) if TILE.kept > 0 else kept
     return _plus(gain, (1.0, 1.0, 1.0)) if CENTRED else gain
 
 
@@ -117,7 +124,7 @@ def _backward_blocks(
         zeros,
         tl.full([FORM.block_tokens, TILE.block_heads, TILE.block_kept], 0, tl.float32),
     )
-    for step in range(FORM.steps):
+    for step in tl.range(FORM.steps, num_stages=FORM.stages):
         tokens = walk.locate((run * FORM.steps + step) * FORM.block_tokens, end, inner_size, FORM.block_tokens)
         live = tokens[2][:, None, None] & (head < TILE.heads)
         parts = _load(walk.heads(x, x_strides, tokens, head), live, FORM.writes_adjacent, TILE, FORM)

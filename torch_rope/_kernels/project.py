@@ -107,7 +107,7 @@ def rope_project_q(
     per_run = tl.cdiv(length, TILE.rows)
     down = tokens // length * per_run
     start, programs = intrinsics.bound(tl.program_id(0)), intrinsics.bound(tl.num_programs(0))
-    for tile in tl.range(start, intrinsics.bound(down * ACROSS), programs, flatten=TILE.flatten):
+    for tile in tl.range(start, intrinsics.bound(down * ACROSS), programs, flatten=True):
         # Tiles go down a band of rows before they go across, so that the band stays in the L2 cache.
         band, within = tile // (TILE.band * ACROSS), tile % (TILE.band * ACROSS)
         height = tl.minimum(down - band * TILE.band, TILE.band)
@@ -150,7 +150,7 @@ def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, w
     tiles = runs * triton.cdiv(length, tile.rows) * triton.cdiv(len(weight), tile.columns)
     arguments = (*order.arguments(outs), length, _Shape(*weight.shape, query.shape[-1], which, tile), form)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return Launcher(rope_project_q, min(tiles, processors * tile.per_processor), arguments, options, key, describe)
+    return Launcher(rope_project_q, min(tiles, processors), arguments, options, key, describe)
 
 
 def readable(matrix: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ class Tuning:
     warps: int = 1
     max_kept: int = 1024  # the most channels outside the pairs that a block holds at once
     steps: int = 1  # how many blocks of tokens a program takes in turn
+    stages: int = 1  # how many of those it loads at once
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,11 @@ class Product:
     warps: int = 8
     stages: int = 3
     band: int = 16  # tiles
-    per_processor: int = 1
-    flatten: bool = True
 
 
 ROTATION = Tuning()
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
-NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=8)
+NORM_BACKWARD = Tuning(1024, max_kept=MAX_NORM_WIDTH, steps=16, stages=1)
 SPLIT = Tuning()
 PRODUCT = Product()
 
@@ -75,6 +74,7 @@ class Form:
     block_pairs: int
     warps: int
     steps: int
+    stages: int
 
     def runs(self, tokens: int) -> int:
         """How many runs of tokens there are, each with `blocks` programs."""
@@ -134,4 +134,5 @@ def choose_form(
         block_pairs=block_pairs,
         warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),
         steps=tuning.steps,
+        stages=tuning.stages,
     )
