@@ -6,7 +6,7 @@ Its backward pass is made of other steps and plain JAX. As with the rotation, th
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,18 +24,18 @@ _step_p.multiple_results = True
 
 
 class Step:
-    def portable(self, *operands: Any) -> Arrays:
+    def portable(self, *operands: Any, **options: Any) -> Arrays:
         """The results, in plain differentiable JAX."""
         raise NotImplementedError
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
-        """No operand is empty."""
+    def kernel(self, *operands: Any, **options: Any) -> Arrays:
+        """It also takes `interpret`. No operand is empty."""
         raise NotImplementedError
 
-    def obstacle(self, *operands: Any) -> Obstacle | None:
+    def obstacle(self, *operands: Any, **options: Any) -> Obstacle | None:
         return None
 
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
+    def labels(self, *operands: Any, **options: Any) -> tuple[Any, Sequence[str]]:
         """A tree like the operands and a list like the results, as `_sharding.partitioned` takes them."""
         raise NotImplementedError
 
@@ -122,7 +122,7 @@ class _Mapped(Step):
     def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
         labels = self.step.labels(*_unmapped(operands))
         letter = min(set("zyxwvutsrqponm") - set("".join(jax.tree.leaves(labels))))
-        return jax.tree.map(lambda label: letter + label, labels)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda label: letter + label, labels)
 
 
 def _unmapped(operands: Any) -> Any:
@@ -151,7 +151,7 @@ def _lower(ctx: Any, *values: Any, platform: str, step: Step, tree: Any, backend
         or _dispatch.mesh_obstacle(ctx.avals_in[0])
     )
     chosen = _lowering.uses_kernel(ctx, obstacle, backend)
-    run = functools.partial(_kernel if chosen else _portable, step, tree)
+    run: Callable[..., Arrays] = functools.partial(_kernel if chosen else _portable, step, tree)
     if chosen and not _lowering.is_local(ctx):
         labels, out_labels = step.labels(*avals)
         run = _sharding.partitioned(run, jax.tree.leaves(labels), out_labels)

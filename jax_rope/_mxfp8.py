@@ -40,7 +40,7 @@ Mxfp8.__module__ = "jax_rope.mxfp8"  # Pickles name a class by its module.
 jax.tree_util.register_pytree_node(
     Mxfp8,
     lambda it: ((it.rowwise, it.rowwise_scales, it.columnwise, it.columnwise_scales, it._witness), it._axis),
-    lambda axis, leaves: Mxfp8(*leaves[:4], axis, leaves[4]),  # type: ignore[call-arg]
+    lambda axis, leaves: Mxfp8(*leaves[:4], axis, leaves[4]),
 )
 
 
@@ -145,20 +145,20 @@ class Quantize(_fusion.Step):
             return parts
         return [*(jax.lax.slice_in_dim(part, 0, tokens, axis=self.axis) for part in parts[:-1]), parts[-1]]
 
-    def portable(self, *operands: Any) -> Arrays:
-        x, angles = operands[0].astype(jnp.float32), operands[1]
-        x = _native.rotate(x, *angles, self.rotation) if self.rotation else x
+    def portable(self, x: jax.Array, angles: Any) -> Arrays:
+        x = x.astype(jnp.float32)
+        x = _native.rotate(x, angles[0], angles[1], self.rotation) if self.rotation else x
         parts: list[jax.Array] = []
         if self.which != "columnwise":
             codes, scales = _quantized(x.reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK), x.ndim)
             parts += [codes.reshape(x.shape), scales[..., 0]]
         return parts if self.which == "rowwise" else [*parts, *_quantized(x, self.axis + 1)]
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+    def kernel(self, x: jax.Array, angles: Any, interpret: bool) -> Arrays:
         from jax_rope._kernels import mxfp8
 
-        shapes = [part.shape for part in jax.eval_shape(self.portable, *operands)]
-        x, angles = self._merged(operands[0], self.axis), operands[1]
+        shapes = [part.shape for part in jax.eval_shape(self.portable, x, angles)]
+        x = self._merged(x, self.axis)
         if angles:
             sources = angles[0].map(lambda part: self._merged(part, self.axis + 1))
             if self.layout == "thd":
@@ -174,16 +174,15 @@ class Quantize(_fusion.Step):
             parts = mxfp8.quantize_matrices(x, self.which, interpret)
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def obstacle(self, *operands: Any) -> Obstacle | None:
+    def obstacle(self, x: Any, angles: Any) -> Obstacle | None:
         if self.rotation is None:
             return None
-        pairs, width = BLOCK // (1 + self.rotation.writes_adjacent), operands[0].shape[-1]
+        pairs, width = BLOCK // (1 + self.rotation.writes_adjacent), x.shape[-1]
         if self.rotation.pairs % pairs or width % BLOCK:
             return Obstacle(f"the kernel rotates and quantises in runs of {BLOCK} channels")
         return None
 
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
-        x, angles = operands
+    def labels(self, x: Any, angles: Any) -> tuple[Any, Sequence[str]]:
         dims = _fused_checks.leading_labels(x.ndim)
         dims = dims if self.which == "rowwise" else dims.replace(dims[self.axis + 1], ".")
-        return (dims, angles and _sharding.angle_labels(*angles, dims)), [dims] * self.count
+        return (dims, angles and _sharding.angle_labels(angles[0], angles[1], dims)), [dims] * self.count

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _sharding
 from jax_rope._fusion import Arrays
+from jax_rope._maths import Frequencies
+from jax_rope._sources import Sources
 from shared_specs import _checks, _fused_checks
 from shared_specs._backends import Obstacle
 from shared_specs._rotation import Rotation
@@ -56,51 +58,57 @@ def _run(members: Arrays, weights: Arrays, positions: Any, step: "_RmsNorm", bac
 
 @dataclass(frozen=True)
 class _RmsNorm(_fusion.Step):
-    """Takes x, its weight, the sources and the frequencies."""
-
     rotation: Rotation
     layout: str
     eps: float
     zero_centered: bool
 
-    def portable(self, *operands: Any) -> Arrays:
-        x, weight, sources, table = operands
+    def portable(self, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies) -> Arrays:
         wide = _fusion.widened(x)
         gain = jnp.expand_dims(weight.astype(wide.dtype) + int(self.zero_centered), range(x.ndim - 1))
         unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
         return [_native.rotate_differentiably(unit * gain, sources, table, self.rotation).astype(x.dtype)]
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+    def kernel(self, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool) -> Arrays:
         from jax_rope._kernels import norm
 
-        return norm.forward(*operands, self.rotation, self.eps, self.zero_centered, interpret)
+        return norm.forward(x, weight, sources, table, self.rotation, self.eps, self.zero_centered, interpret)
 
-    def obstacle(self, *operands: Any) -> Obstacle | None:
-        return _dispatch.array_obstacle(operands[0], (), self.rotation)
+    def obstacle(self, x: Any, *_: Any) -> Obstacle | None:
+        return _dispatch.array_obstacle(x, (), self.rotation)
 
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
+    def labels(self, x: Any, weight: Any, sources: Sources, table: Frequencies) -> tuple[Any, Sequence[str]]:
         dims = _fused_checks.labels(self.layout)
-        return (dims, ".", *_sharding.angle_labels(*operands[-2:], dims)), [dims]
+        return (dims, ".", *_sharding.angle_labels(sources, table, dims)), [dims]
 
     def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        step = _RmsNormBackward(self.rotation, self.layout, self.eps, self.zero_centered)
-        x_grad, weight_grad = step.bind(*grads, *saved, backend=backend)
+        x_grad, weight_grad = _RmsNormBackward(self).bind(*grads, *saved, backend=backend)
         return x_grad, weight_grad.astype(saved[1].dtype), None, None
 
 
-class _RmsNormBackward(_RmsNorm):
-    """Takes the gradient first. The weight's gradient stays wide until all shards are added."""
+@dataclass(frozen=True)
+class _RmsNormBackward(_fusion.Step):
+    """The weight's gradient stays wide until all shards are added."""
 
-    def portable(self, *operands: Any) -> Arrays:
-        grad, x, weight, *angles = operands
-        forward = super().portable
-        return list(jax.vjp(lambda *arrays: forward(*arrays, *angles)[0], x, _fusion.widened(weight))[1](grad))
+    of: _RmsNorm
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+    def portable(
+        self, grad: jax.Array, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies
+    ) -> Arrays:
+        _, back = jax.vjp(lambda x, weight: self.of.portable(x, weight, sources, table)[0], x, _fusion.widened(weight))
+        return list(back(grad))
+
+    def kernel(
+        self, grad: jax.Array, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool
+    ) -> Arrays:
         from jax_rope._kernels import norm
 
-        return norm.backward(*operands, self.rotation, self.eps, self.zero_centered, interpret)
+        of = self.of
+        return norm.backward(grad, x, weight, sources, table, of.rotation, of.eps, of.zero_centered, interpret)
 
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
-        labels, (dims,) = super().labels(*operands)
+    def obstacle(self, grad: Any, *operands: Any) -> Obstacle | None:
+        return self.of.obstacle(*operands)
+
+    def labels(self, grad: Any, *operands: Any) -> tuple[Any, Sequence[str]]:
+        labels, (dims,) = self.of.labels(*operands)
         return (dims, *labels), [dims, "."]

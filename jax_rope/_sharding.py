@@ -71,7 +71,7 @@ def _partitioned_by_compiler(local: Local, x: jax.Array, sources: Sources, table
     operands, structure = jax.tree.flatten((x, sources, table))
     dims = _fused_checks.leading_labels(x.ndim)
     labels = jax.tree.leaves((dims, angle_labels(sources, table, dims)))
-    return partitioned(lambda *leaves: [local(*structure.unflatten(leaves))], labels, [dims])(*operands)[0]
+    return partitioned(lambda *leaves: [local(*jax.tree.unflatten(structure, leaves))], labels, [dims])(*operands)[0]
 
 
 def angle_labels(sources: Sources, table: Frequencies | None, dims: str) -> tuple[Sources, Any]:

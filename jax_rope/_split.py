@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _primitive, _sharding
 from jax_rope._fusion import Arrays
+from jax_rope._maths import Frequencies
+from jax_rope._sources import Sources
 from shared_specs import _fused_checks
 from shared_specs._backends import Obstacle
 from shared_specs._rotation import Rotation
@@ -43,35 +45,31 @@ def _run(kv: jax.Array, k_rope: jax.Array, positions: Any, step: "_SplitKv", bac
 
 @dataclass(frozen=True)
 class _SplitKv(_fusion.Step):
-    """Takes `kv`, `k_rope`, the sources and the frequencies."""
-
     rotation: Rotation
     layout: str
     v_dim: int
 
-    def portable(self, *operands: Any) -> Arrays:
-        kv, k_rope, sources, table = operands
+    def portable(self, kv: jax.Array, k_rope: jax.Array, sources: Sources, table: Frequencies) -> Arrays:
         plain, value = jnp.split(kv, [kv.shape[-1] - self.v_dim], -1)
         # Narrowed after it is repeated, so that its gradient is summed in float32.
         shared = _native.rotate_differentiably(_fusion.widened(k_rope), sources, table, self.rotation)
         shared = jnp.broadcast_to(shared, (*kv.shape[:-1], k_rope.shape[-1])).astype(kv.dtype)
         return jnp.concatenate([plain, shared], -1), value
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+    def kernel(self, kv: jax.Array, k_rope: jax.Array, sources: Sources, table: Frequencies, interpret: bool) -> Arrays:
         from jax_rope._kernels import split
 
         if not self.v_dim:  # Mosaic takes no empty result.
-            return self.portable(*operands)
-        return split.split(*operands, self.rotation, self.v_dim, interpret)
+            return self.portable(kv, k_rope, sources, table)
+        return split.split(kv, k_rope, sources, table, self.rotation, self.v_dim, interpret)
 
-    def obstacle(self, *operands: Any) -> Obstacle | None:
-        kv, k_rope = operands[:2]
+    def obstacle(self, kv: Any, k_rope: Any, *_: Any) -> Obstacle | None:
         key = jax.ShapeDtypeStruct((kv.shape[-1] - self.v_dim + k_rope.shape[-1],), kv.dtype)
         return _dispatch.width_obstacle(kv) or _dispatch.array_obstacle(key, (), self.rotation)
 
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
+    def labels(self, kv: Any, k_rope: Any, sources: Sources, table: Frequencies) -> tuple[Any, Sequence[str]]:
         dims = _fused_checks.labels(self.layout)
-        return (dims, dims.replace("h", "."), *_sharding.angle_labels(*operands[2:], dims)), [dims, dims]
+        return (dims, dims.replace("h", "."), *_sharding.angle_labels(sources, table, dims)), [dims, dims]
 
     def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
         return operands[2]
@@ -91,13 +89,13 @@ class _JoinKv(_fusion.Step):
     layout: str
     plain: int
 
-    def portable(self, *operands: Any) -> Arrays:
-        return [jnp.concatenate([operands[0][..., : self.plain], operands[1]], -1)]
+    def portable(self, keys: jax.Array, values: jax.Array) -> Arrays:
+        return [jnp.concatenate([keys[..., : self.plain], values], -1)]
 
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
+    def kernel(self, keys: jax.Array, values: jax.Array, interpret: bool) -> Arrays:
         from jax_rope._kernels import split
 
-        return split.join(*operands, self.plain, interpret)
+        return split.join(keys, values, self.plain, interpret)
 
     def obstacle(self, *operands: Any) -> Obstacle | None:
         return _dispatch.width_obstacle(*operands)

@@ -22,6 +22,7 @@ _transform_stack = _find("_functorch.get_interpreter_stack", lambda: None)
 _saved_tensor_hooks = _find("_autograd._top_saved_tensors_default_hooks", lambda _: True)
 _mode = _find("_get_dispatch_mode", lambda _: True)
 _FAKE = _find("_TorchDispatchModeKey.FAKE", None)
+_modules: Any = torch.nn.modules.module
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -71,6 +72,22 @@ def is_faked(tensor: torch.Tensor) -> bool:
 def saved_tensors_are_hooked() -> bool:
     """Whether checkpointing or offloading holds what autograd saves, which turns off its check for overwrites."""
     return _saved_tensor_hooks(True) is not None
+
+
+def is_hooked(module: Any) -> bool:
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+        )
+    except AttributeError:
+        return True
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """MXFP8 quantisation, after a rotation if there is one."""
 
+import functools
 import math
 from typing import Any
 
@@ -57,7 +58,7 @@ def quantize(
                 dim = cut.token_dim if axis == token_axis else 2
                 others = [each for each in range(3) if each != dim]
                 scale = _scales.scale(_scales.magnitude(value).max(dim))
-                found = _scales.codes(value, scale, lambda line, others=others: tile.repeat(line, *others), interpret)
+                found = _scales.codes(value, scale, functools.partial(tile.repeat, dims=others), interpret)
                 tile.store(window(codes, d=channels), found)
                 place = {"d": walk.divide(first, BLOCK)[0]} if dim == 2 else {"d": channels, "s": index["s"]}
                 tile.store(window(scales, **place), scale.astype(jnp.uint8), others)

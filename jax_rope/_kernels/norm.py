@@ -144,6 +144,6 @@ def backward(
     operands = walk.merged(grad, cut), merged, weight, walk.merged_sources(sources, cut), table
     outs = [(merged.shape, x.dtype), ((programs, heads.tiles[0].warps, heads.width), jnp.float32)]
     x_grad, partials = launch.run(rope_rms_norm_backward, operands, outs, programs, interpret)
-    before, u, v, after = jnp.split(partials.sum((0, 1)), [read.start + side * read.count for side in range(3)])
+    before, u, v, after = jnp.split(partials.sum((0, 1)), [read.start + side * read.pairs for side in range(3)])
     pairs = [_maths.interleave(u, v)] if read.adjacent else [u, v]
     return [x_grad.reshape(x.shape), jnp.concatenate([before, *pairs, after])]

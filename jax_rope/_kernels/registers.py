@@ -114,7 +114,7 @@ class Tile:
     def _cast(self, value: jax.Array) -> jax.Array:
         return plgpu.layout_cast(value, self.layout)
 
-    def repeat(self, value: jax.Array, *dims: int) -> jax.Array:
+    def repeat(self, value: jax.Array, dims: Sequence[int]) -> jax.Array:
         """Repeats a `value` that spans `dims` along the tile's others, which costs no instructions."""
         return self._cast(jax.lax.broadcast_in_dim(value, self.shape, dims))
 
@@ -135,7 +135,7 @@ class Tile:
 
     def per_row(self, sums: jax.Array) -> jax.Array:
         """Repeats what `row_sums` gives along the channels."""
-        return self.repeat(replace(self, channels=self.lanes, per_vector=1)._relabelled(sums, self), 0, 1)
+        return self.repeat(replace(self, channels=self.lanes, per_vector=1)._relabelled(sums, self), (0, 1))
 
     def store_column_sums(self, ref: Any, value: jax.Array) -> None:
         """Each warp adds up its own rows, so `ref` is `[self.warps, channels]`."""
@@ -155,7 +155,7 @@ class Tile:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, dim, layout=self.layout)
 
     def load_along(self, ref: Any, *dims: int) -> jax.Array:
-        return self.repeat(plgpu.load(ref, layout=self._along(dims), optimized=False), *dims)
+        return self.repeat(plgpu.load(ref, layout=self._along(dims), optimized=False), dims)
 
     def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
         """`ref` and `value` span `dims`."""
@@ -202,7 +202,7 @@ class InterpretedTile(Tile):
         return ref[...]
 
     def load_along(self, ref: Any, *dims: int) -> jax.Array:
-        return self.repeat(ref[...], *dims)
+        return self.repeat(ref[...], dims)
 
     def _cast(self, value: jax.Array) -> jax.Array:
         return value

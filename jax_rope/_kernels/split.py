@@ -38,7 +38,7 @@ def split(
     cut = tiling.choose_tiling((*kv.shape[:-1], sum(widths)), tokens, itemsize, False, tiling.SPLIT)
     read, write = walk.pairs(rotation, k_rope.shape[-1])[0], walk.pairs(rotation, widths[0])[1]
     widest = min(
-        tiling.pairs_per_vector(rotation, each, itemsize, tiling.SPLIT) for each in (widths[0], 2 * read.count)
+        tiling.pairs_per_vector(rotation, each, itemsize, tiling.SPLIT) for each in (widths[0], 2 * read.pairs)
     )
 
     def rope_split_kv(number: Any, kv: Any, k_rope: Any, sources: Sources, table: Frequencies, *outs: Any) -> None:

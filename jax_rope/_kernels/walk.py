@@ -62,19 +62,19 @@ class Pairs(NamedTuple):
     """Where a head's pairs lie."""
 
     start: int
-    count: int
+    pairs: int
     adjacent: bool
 
     def load(self, load: Load, tile: Tile, first: int) -> tuple[jax.Array, jax.Array]:
         """The two channels of the pairs of `tile`, from pair `first` on."""
         if self.adjacent:
             return tile.deinterleave(load(tile.doubled, self.start + 2 * first))
-        return load(tile, self.start + first), load(tile, self.start + first + self.count)
+        return load(tile, self.start + first), load(tile, self.start + first + self.pairs)
 
     def place(self, tile: Tile, first: int, u: jax.Array, v: jax.Array) -> list[Piece]:
         if self.adjacent:
             return [Piece(tile.doubled, self.start + 2 * first, tile.interleave(u, v))]
-        return [Piece(tile, self.start + first, u), Piece(tile, self.start + first + self.count, v)]
+        return [Piece(tile, self.start + first, u), Piece(tile, self.start + first + self.pairs, v)]
 
 
 def pairs(rotation: Rotation, width: int) -> tuple[Pairs, Pairs]:

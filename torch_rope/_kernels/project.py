@@ -130,7 +130,7 @@ def rope_project_q(
 def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, which: str, processors: int) -> Launcher:
     (x, weight), query, tile = ins, outs[0], tiling.PRODUCT
     # Tokens run on from one batch row to the next, if memory allows and no columnwise block would span the two.
-    dims = sorted(range(x.ndim - 1), key=lambda dim: (x.shape[dim] > 1, -x.stride(dim)))
+    dims = sorted(range(x.ndim - 1), key=lambda dim: (x.shape[dim] > 1, -x.stride()[dim]))
     outer, inner = dims[0], dims[-1]
     runs, length = 1, x.shape[:-1].numel()
     by_columns = which in ("columnwise", "both")
@@ -148,7 +148,7 @@ def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, w
         )
 
     tiles = runs * triton.cdiv(length, tile.rows) * triton.cdiv(len(weight), tile.columns)
-    arguments = (*order.arguments(outs), length, _Shape(*weight.shape, query.shape[-1], which, tile), form)
+    arguments = (*order.arguments(outs), length, _Shape(len(weight), x.shape[-1], query.shape[-1], which, tile), form)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return Launcher(rope_project_q, min(tiles, processors), arguments, options, key, describe)
 

@@ -36,7 +36,7 @@ class Product:
 
 ROTATION = Tuning()
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
-NORM_BACKWARD = Tuning(1024, max_kept=MAX_NORM_WIDTH, steps=16, stages=1)
+NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
 PRODUCT = Product()
 
@@ -134,5 +134,5 @@ def choose_form(
         block_pairs=block_pairs,
         warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),
         steps=tuning.steps,
-        stages=tuning.stages,
+        stages=tuning.stages if rows > 1 else 1,  # Wide heads would not fit in shared memory.
     )

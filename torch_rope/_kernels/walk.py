@@ -33,7 +33,7 @@ class Walk:
         self._rotation, self._layout, self._head_dim = rotation, layout, layout.index("h")
         if dims is None:
             dims = [dim for dim in range(len(layout) - 1) if dim != self._head_dim and x.shape[dim] > 1]
-            dims.sort(key=lambda dim: -x.stride(dim))
+            dims.sort(key=x.stride().__getitem__, reverse=True)
         self._dims = outer, inner = [None, None, *dims][-2:]
         batch, length = _checks.batch_and_length(x.shape, layout)
         self.tokens = batch * length

@@ -16,7 +16,6 @@ from torch_rope.integrations._recipe import Recipe
 _SERIAL = itertools.count()
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_modules: Any = torch.nn.modules.module
 
 
 class Pending:
@@ -52,30 +51,13 @@ def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
 
 
 def _is_as_probed(module: Any, norm: Norm) -> bool:
-    if type(module) is not norm.cls or _is_hooked(module):
+    if type(module) is not norm.cls or _compat.is_hooked(module):
         return False
     own = module.__dict__
     for name, method in norm.methods:
         if name in own or getattr(norm.cls, name) is not method:
             return False
     return all(name in own and own[name] == value for name, value in norm.settings)
-
-
-def _is_hooked(module: Any) -> bool:
-    """torch has no public way to ask."""
-    try:
-        return bool(
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or _modules._global_forward_hooks
-            or _modules._global_forward_pre_hooks
-            or _modules._global_backward_hooks
-            or _modules._global_backward_pre_hooks
-        )
-    except AttributeError:
-        return True
 
 
 def _takes(x: Any, weight: Any, norm: Norm) -> bool:
