@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jax_rope import mla, mxfp8
+from jax_rope import mhc, mla, mxfp8
 from jax_rope._api import apply, apply_angles, apply_cos_sin, explain
 from jax_rope._norm import rms_norm_apply
 from jax_rope._packing import make_positions, shard, unshard
@@ -14,6 +14,7 @@ from shared_specs import (
     Linear,
     Llama3,
     LongRope,
+    MhcSpec,
     Proportional,
     RopeSpec,
     UnsupportedError,
@@ -28,6 +29,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRope",
+    "MhcSpec",
     "Proportional",
     "RopeSpec",
     "UnsupportedError",
@@ -37,6 +39,7 @@ __all__ = [
     "apply_cos_sin",
     "explain",
     "make_positions",
+    "mhc",
     "mla",
     "mrope_axes",
     "mxfp8",

@@ -2,6 +2,7 @@
 
 from shared_specs import reference
 from shared_specs._backends import UnsupportedError
+from shared_specs._mhc import MhcSpec
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import INVALID_POSITION
 from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
@@ -14,6 +15,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRope",
+    "MhcSpec",
     "Proportional",
     "RopeSpec",
     "UnsupportedError",
@@ -23,5 +25,16 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and only this one is promised to stay.
-for _public in (ContextParallel, DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, UnsupportedError, Yarn):
+for _public in (
+    ContextParallel,
+    DynamicNTK,
+    Linear,
+    Llama3,
+    LongRope,
+    MhcSpec,
+    Proportional,
+    RopeSpec,
+    UnsupportedError,
+    Yarn,
+):
     _public.__module__ = __name__

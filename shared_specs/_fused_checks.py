@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shared_specs import _checks, _mxfp8
 from shared_specs._spec import RopeSpec
-from shared_specs._values import choice, flag, integer, positive
+from shared_specs._values import choice, flag, integer, normal
 
 
 class _Unmade(NamedTuple):
@@ -31,9 +31,7 @@ def norm_weights(weight: Any, members: Sequence[Any], array_types: tuple[type, .
 
 
 def norm_options(eps: Any, zero_centered: Any) -> tuple[float, bool]:
-    if not 2.0**-126 <= positive("eps", eps) < 2.0**127:
-        raise ValueError(f"eps must be a normal float32 number, got {eps}")
-    return float(eps), flag("zero_centered", zero_centered)
+    return normal("eps", eps), flag("zero_centered", zero_centered)
 
 
 def mla_key(spec: RopeSpec) -> str:

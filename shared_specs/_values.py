@@ -28,6 +28,12 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def normal(name: str, value: Any) -> float:
+    if not 2.0**-126 <= positive(name, value) < 2.0**127:
+        raise ValueError(f"{name} must be a normal float32 number, got {value}")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r}")

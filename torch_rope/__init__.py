@@ -10,13 +10,14 @@ from shared_specs import (
     Linear,
     Llama3,
     LongRope,
+    MhcSpec,
     Proportional,
     RopeSpec,
     UnsupportedError,
     Yarn,
     mrope_axes,
 )
-from torch_rope import mla, mxfp8, nn
+from torch_rope import mhc, mla, mxfp8, nn
 from torch_rope._api import apply, apply_angles, apply_cos_sin, explain
 from torch_rope._norm import rms_norm_apply
 from torch_rope._packing import make_positions, shard, unshard
@@ -28,6 +29,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRope",
+    "MhcSpec",
     "Proportional",
     "RopeSpec",
     "UnsupportedError",
@@ -37,6 +39,7 @@ __all__ = [
     "apply_cos_sin",
     "explain",
     "make_positions",
+    "mhc",
     "mla",
     "mrope_axes",
     "mxfp8",

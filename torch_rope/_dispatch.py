@@ -44,6 +44,11 @@ def capability_obstacle(device: torch.device, major: int) -> Obstacle | None:
     return None
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
 def tables_need_gradients(sources: Sequence[torch.Tensor], key: str) -> bool:
     """Under a transform there is no telling, since a tangent can hide inside any wrapper."""
     tables = sources[: decode(key).tables]

@@ -23,7 +23,7 @@ _STEPS: dict[str, type["Step"]] = {}
 
 class Step:
     name: ClassVar[str]
-    residuals: ClassVar[int] = 0  # how many of the kernel's last outputs only serve the backward pass
+    residuals: ClassVar[int] = 0  # how many of the last results have no gradient, and are saved for the backward pass
 
     def __init_subclass__(cls) -> None:
         _STEPS[cls.name] = cls
@@ -75,7 +75,37 @@ class Step:
             outs = _Fused.apply(self, *tensors)
         else:
             outs = _launched(self, tensors)
-        return outs[: len(outs) - self.residuals]
+        return outs
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchor(Step):
+    """Negative zeros, whose sum with any value is that value. They take no memory, and pass their gradient to `x`."""
+
+    name = "anchor"
+
+    def run(self, tensors: Tensors, backend: str) -> Tensors:
+        return self.portable(*tensors) if _compat.transforms_active() else self(*tensors)
+
+    def portable(self, *tensors: torch.Tensor) -> Tensors:
+        finite = torch.where(tensors[0].isfinite(), tensors[0], 0)
+        return [-(finite.detach() - finite)]
+
+    def _shape(self, *tensors: torch.Tensor) -> Sequence[int]:
+        return tensors[0].shape
+
+    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        shape = self._shape(*tensors)
+        return [tensors[0].new_empty_strided(shape, [0] * len(shape))]
+
+    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+        outs[0][(slice(1),) * outs[0].ndim].fill_(-0.0)
+
+    def unsaved(self) -> int:
+        return 1
+
+    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Grads:
+        return grads
 
 
 def encode(step: type[Step], *settings: str | int | float | bool) -> str:
@@ -128,7 +158,9 @@ def _portable_backward(ctx: Any, saved: Tensors, grads: Tensors) -> Grads:
 
     def forward(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = dict(zip(floats, values, strict=True))
-        return tuple(ctx.step.portable(*[given.get(index, tensor) for index, tensor in enumerate(tensors)]))
+        return tuple(ctx.step.portable(*[given.get(index, tensor) for index, tensor in enumerate(tensors)]))[
+            : ctx.results
+        ]
 
     found = dict(zip(floats, torch.func.vjp(forward, *[tensors[at] for at in floats])[1](tuple(grads)), strict=True))
     return [found.get(index) for index in range(ctx.count)]

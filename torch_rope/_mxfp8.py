@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,42 +57,12 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
         return _dtensor.on_shards(lambda xs, _: _entry.fused(step, settings, xs, backend), [x], [dims], [dims] * count)
 
     parts = on_shards(Quantize, (which, axis), x.detach(), 4 if which == "both" else 2)
-    anchor = on_shards(Anchor, (), x, 1)[0] if tracked(x) else None
+    anchor = on_shards(_fusion.Anchor, (), x, 1)[0] if tracked(x) else None
     return Mxfp8(*_mxfp8.fields(which, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
 
 
 def tracked(*tensors: torch.Tensor) -> bool:
     return _compat.transforms_active() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-
-
-@dataclasses.dataclass(frozen=True)
-class Anchor(_fusion.Step):
-    """Negative zeros, whose sum with any value is that value. They take no memory, and pass their gradient to `x`."""
-
-    name = "mxfp8_anchor"
-
-    def run(self, tensors: Tensors, backend: str) -> Tensors:
-        return self.portable(*tensors) if _compat.transforms_active() else self(*tensors)
-
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        finite = torch.where(tensors[0].isfinite(), tensors[0], 0)
-        return [-(finite.detach() - finite)]
-
-    def _shape(self, *tensors: torch.Tensor) -> Sequence[int]:
-        return tensors[0].shape
-
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        shape = self._shape(*tensors)
-        return [tensors[0].new_empty_strided(shape, [0] * len(shape))]
-
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        outs[0][(slice(1),) * outs[0].ndim].fill_(-0.0)
-
-    def unsaved(self) -> int:
-        return 1
-
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return grads
 
 
 def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:

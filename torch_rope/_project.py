@@ -1,6 +1,5 @@
 """MLA's query: its up-projection, rotation and quantisation."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
@@ -13,7 +12,7 @@ from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion, _host, _ops
 from torch_rope._kernels import tiling
-from torch_rope._mxfp8 import Anchor, Mxfp8, Quantize, tracked
+from torch_rope._mxfp8 import Mxfp8, Quantize, tracked
 from torch_rope._ops import Tensors
 
 
@@ -89,11 +88,6 @@ def project_q(
     return Mxfp8(*_mxfp8.fields(quantize, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
 
 
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
 @dataclass(frozen=True)
 class ProjectQ(_fusion.Step):
     """Takes `x`, `weight` and the positions. `which` is empty if the query is not quantised."""
@@ -142,7 +136,9 @@ class ProjectQ(_fusion.Step):
 
         ins = [project.readable(matrix) for matrix in tensors[:2]]
         outs = [out.view(torch.uint8) for out in outs] if self.which else outs
-        launch.run(project.plan, ins, outs, tensors[2:], self.key, self.layout, self.which, _processors(ins[0].device))
+        launch.run(
+            project.plan, ins, outs, tensors[2:], self.key, self.layout, self.which, _dispatch.processors(ins[0].device)
+        )
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
         return self._backward(saved, grads, needed, _dispatch.KERNEL)
@@ -155,7 +151,7 @@ class ProjectQ(_fusion.Step):
 
 
 @dataclass(frozen=True)
-class _QueryAnchor(Anchor):
+class _QueryAnchor(_fusion.Anchor):
     """The anchor of a query that was never stored."""
 
     name = "mla_project_q_anchor"

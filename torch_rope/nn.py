@@ -1,15 +1,16 @@
-"""`apply` as a module."""
+"""`apply` and `mhc.hyper_connect` as modules."""
 
 from typing import Any
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import _checks, _mhc
+from shared_specs._mhc import MhcSpec
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope import _api, _dispatch
+from torch_rope import _api, _dispatch, mhc
 
-__all__ = ["RotaryEmbedding"]
+__all__ = ["HyperConnection", "RotaryEmbedding"]
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -29,3 +30,31 @@ class RotaryEmbedding(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}, layout={self.layout!r}, backend={self.backend!r}"
+
+
+class HyperConnection(torch.nn.Module):
+    """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`."""
+
+    def __init__(
+        self, layer: torch.nn.Module, streams: int, width: int, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        _mhc.key(spec)
+        _mhc.check_layer(layer)
+        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
+        weight, bias = _mhc.parameter_shapes(streams, width)
+        self.weight, self.alpha, self.bias = (
+            torch.nn.Parameter(torch.empty(shape, dtype=torch.float32)) for shape in (weight, (3,), bias)
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.xavier_uniform_(self.weight)
+        torch.nn.init.constant_(self.alpha, _mhc.INITIAL_ALPHA)
+        torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def layer(gathered: torch.Tensor) -> Any:
+            return self.layer(gathered, *args, **kwargs)
+
+        return mhc.hyper_connect(x, layer, self.weight, self.alpha, self.bias, self.spec, backend=self.backend)

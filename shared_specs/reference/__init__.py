@@ -1,6 +1,6 @@
 """The definition, in NumPy float64. Every backend is tested against it."""
 
-from shared_specs.reference import mla, mxfp8
+from shared_specs.reference import mhc, mla, mxfp8
 from shared_specs.reference._norm import rms_norm_apply
 from shared_specs.reference._packing import make_positions, shard, unshard
 from shared_specs.reference._rotation import apply, apply_angles, apply_cos_sin
@@ -10,6 +10,7 @@ __all__ = [
     "apply_angles",
     "apply_cos_sin",
     "make_positions",
+    "mhc",
     "mla",
     "mxfp8",
     "rms_norm_apply",

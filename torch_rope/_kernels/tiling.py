@@ -34,11 +34,28 @@ class Product:
     band: int = 16  # tiles
 
 
+@dataclass(frozen=True)
+class Skinny:
+    """A block of the streams, in a product with mHC's few logits."""
+
+    tokens: int
+    width: int
+    warps: int
+    stages: int
+    per_processor: int  # programs
+
+
 ROTATION = Tuning()
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
 PRODUCT = Product()
+STREAMS = Tuning(warps=4)
+STREAM_DOTS = Tuning(warps=4)
+SINKHORN_ENTRIES = 128
+MHC_PROJECT = Skinny(128, 64, 4, 3, 4)
+MHC_PROJECT_BACKWARD = Skinny(64, 128, 4, 3, 2)
+MHC_BLOCK_BACKWARD = Skinny(32, 64, 4, 2, 2)
 
 
 @dataclass(frozen=True)

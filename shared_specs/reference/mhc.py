@@ -1,0 +1,67 @@
+"""Manifold-constrained hyper-connections."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shared_specs import _checks, _mhc
+from shared_specs._mhc import MhcSpec
+
+__all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
+
+
+def _checked(x: Any, **named: Any) -> list[Any]:
+    _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, **named)
+    _mhc.check(x, **named)
+    return [array.astype(np.float64) for array in (x, *named.values())]
+
+
+def _sigmoid(logits: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT) -> Any:
+    """A softmax of each row, and then the columns and rows normalised in turn, ending with the columns."""
+    _checks.check_arrays((np.ndarray,), "a NumPy array", logits=logits)
+    _mhc.check_logits(logits)
+    _mhc.key(spec)
+    matrix = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    matrix = matrix / matrix.sum(-1, keepdims=True) + spec.sinkhorn_eps
+    for axis in [-2, *[-1, -2] * (spec.iterations - 1)]:
+        matrix = matrix / (matrix.sum(axis, keepdims=True) + spec.sinkhorn_eps)
+    return matrix
+
+
+def coefficients(x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT) -> tuple[Any, Any, Any]:
+    """`h_pre`, `h_post` and `h_res`, from the logits `alpha * (x @ weight.T) / rms(x) + bias` of all streams as one."""
+    x, weight, alpha, bias = _checked(x, weight=weight, alpha=alpha, bias=bias)
+    _mhc.key(spec)
+    *tokens, n, width = x.shape
+    flat = x.reshape(*tokens, n * width)
+    square = np.mean(flat**2, -1, keepdims=True)
+    root = np.sqrt(square + spec.norm_eps) if spec.eps_inside_root else np.sqrt(square) + spec.norm_eps
+    pre, post, res = np.split(np.repeat(alpha, [n, n, n * n]) * (flat @ weight.T) / root + bias, [n, 2 * n], -1)
+    matrix = sinkhorn(res.reshape(*tokens, n, n), spec)
+    h_res = matrix if spec.transposed else matrix.swapaxes(-1, -2)
+    return _sigmoid(pre) + spec.pre_eps, spec.post_scale * _sigmoid(post), h_res
+
+
+def aggregate(x: Any, h_pre: Any) -> Any:
+    """`sum_j h_pre[j] x[j]`."""
+    return np.einsum("...jc,...j->...c", *_checked(x, h_pre=h_pre))
+
+
+def combine(x: Any, branch: Any, h_post: Any, h_res: Any, bias: Any = None) -> Any:
+    """`out[i] = sum_j h_res[j, i] x[j] + h_post[i] (branch + bias)`."""
+    optional = {} if bias is None else {"branch_bias": bias}
+    x, branch, h_post, h_res, *biases = _checked(x, branch=branch, h_post=h_post, h_res=h_res, **optional)
+    return np.einsum("...ji,...jc->...ic", h_res, x) + h_post[..., None] * sum(biases, branch)[..., None, :]
+
+
+def hyper_connect(
+    x: Any, layer: Callable[[Any], Any], weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT
+) -> Any:
+    """The whole block around `layer`."""
+    h_pre, h_post, h_res = coefficients(x, weight, alpha, bias, spec)
+    return combine(x, layer(aggregate(x, h_pre)), h_post, h_res)

@@ -1,0 +1,37 @@
+"""What the steps of mHC share."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from shared_specs import _mhc
+from shared_specs._backends import Obstacle
+from torch_rope._ops import Tensors
+
+
+def obstacle(tensors: Tensors, streams: int, key: str | None = None) -> Obstacle | None:
+    if any(tensor.dtype == torch.float64 for tensor in tensors):
+        return Obstacle("the kernel does not compute in float64")
+    return _mhc.obstacle(streams, _mhc.decode(key).iterations if key else 0)
+
+
+def widened(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def run(plan: Any, ins: Tensors, outs: Tensors, *settings: Hashable) -> None:
+    from torch_rope._kernels import launch
+
+    launch.run(plan, [tensor.contiguous() for tensor in ins], outs, (), *settings)
+
+
+def add_up(partials: Tensors, outs: Tensors) -> None:
+    from torch_rope._kernels import sums
+
+    run(sums.plan, partials, outs)
