@@ -166,3 +166,12 @@ _lowering.register(_step_p, _lower)
 
 def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+@jax.custom_jvp
+def attached(value: jax.Array, anchor: jax.Array) -> jax.Array:
+    """`value`, whose gradient also goes to `anchor`. A compiler never computes the anchor."""
+    return value
+
+
+attached.defjvp(lambda primals, tangents: (attached(*primals), tangents[0] + tangents[1]))

@@ -95,3 +95,13 @@ def deinterleave(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def interleave(u: jax.Array, v: jax.Array) -> jax.Array:
     return jnp.stack([u, v], axis=-1).reshape(*u.shape[:-1], 2 * u.shape[-1])
+
+
+def bfloat16_parts(x: jax.Array, both: bool = True) -> list[jax.Array]:
+    """Tensor cores multiply bfloat16, so a wider number goes in as two parts, which together hold 16 bits of it."""
+    if x.dtype == jnp.bfloat16 or not both:
+        return [x.astype(jnp.bfloat16)]
+    # Cut by a mask, because XLA may drop a cast that is followed by its inverse.
+    bits = jax.lax.bitcast_convert_type(wide := x.astype(jnp.float32), jnp.int32)
+    high = jax.lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
+    return [high.astype(jnp.bfloat16), (wide - high).astype(jnp.bfloat16)]

@@ -33,7 +33,7 @@ class Mxfp8(_mxfp8.Fields):
         """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""
         codes, scales, axis = self._pick(which)
         values = _dequantized(codes, scales, axis, self._witness.dtype)
-        return _guarded(values, self._witness) if self._source is None else _straight_through(values, self._source())
+        return _guarded(values, self._witness) if self._source is None else _fusion.attached(values, self._source())
 
 
 Mxfp8.__module__ = "jax_rope.mxfp8"  # Pickles name a class by its module.
@@ -42,14 +42,6 @@ jax.tree_util.register_pytree_node(
     lambda it: ((it.rowwise, it.rowwise_scales, it.columnwise, it.columnwise_scales, it._witness), it._axis),
     lambda axis, leaves: Mxfp8(*leaves[:4], axis, leaves[4]),
 )
-
-
-@jax.custom_jvp
-def _straight_through(values: jax.Array, source: jax.Array) -> jax.Array:
-    return values
-
-
-_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[1]))
 
 
 @jax.custom_jvp

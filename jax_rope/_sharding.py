@@ -83,20 +83,21 @@ def angle_labels(sources: Sources, table: Frequencies | None, dims: str) -> tupl
 def partitioned(
     local: Callable[..., Arrays], labels: Sequence[str], out_labels: Sequence[str]
 ) -> Callable[..., Arrays]:
-    """`local`, on whichever shards the compiler chooses for the first operand.
+    """`local`, on whichever shards the compiler chooses for the operand with the most letters.
 
-    A label has a letter for each dimension that may be split, and otherwise a dot. The first operand has every letter.
+    A label has a letter for each dimension that may be split, and otherwise a dot. That operand has every letter.
     A result that has none is summed over the shards.
     """
-    first, names = labels[0], (f"whole{number}" for number in itertools.count())
+    lead = max(range(len(labels)), key=lambda index: len(labels[index].replace(".", "")))
+    first, names = labels[lead], (f"whole{number}" for number in itertools.count())
 
     def shardings(shapes: Any, labels: Sequence[str]) -> tuple[Any, ...]:
         splits = [[None if letter == "." else first.index(letter) for letter in label] for label in labels]
-        return tuple(_compat.split_like(shapes[0].sharding, len(first), split) for split in splits)
+        return tuple(_compat.split_like(shapes[lead].sharding, len(first), split) for split in splits)
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
         chosen = shardings(shapes, labels)
-        everyone, groups = _compat.shard_groups(chosen[0], len(first))
+        everyone, groups = _compat.shard_groups(chosen[lead], len(first))
 
         def run(*operands: jax.Array) -> Arrays:
             return tuple(

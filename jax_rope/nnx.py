@@ -1,15 +1,18 @@
-"""`apply` as a Flax NNX module. Only this module needs flax."""
+"""`apply` and `mhc.hyper_connect` as Flax NNX modules. Only this module needs flax."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from jax_rope import _api, _dispatch
-from shared_specs import _checks
+from jax_rope import _api, _dispatch, mhc
+from shared_specs import _checks, _mhc
+from shared_specs._mhc import MhcSpec
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
 
-__all__ = ["RotaryEmbedding"]
+__all__ = ["HyperConnection", "RotaryEmbedding"]
 
 
 class RotaryEmbedding(nnx.Module):
@@ -23,3 +26,32 @@ class RotaryEmbedding(nnx.Module):
 
     def __call__(self, x: Any, positions: Any, *, inverse: bool = False) -> Any:
         return _api.apply(x, self.spec, positions, layout=self.layout, inverse=inverse, backend=self.backend)
+
+
+class HyperConnection(nnx.Module):
+    """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`."""
+
+    def __init__(
+        self,
+        layer: Any,
+        streams: int,
+        width: int,
+        spec: MhcSpec = _mhc.DEFAULT,
+        *,
+        rngs: nnx.Rngs,
+        backend: str = "auto",
+    ) -> None:
+        _mhc.key(spec)
+        _mhc.check_layer(layer)
+        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
+        weight, bias = _mhc.parameter_shapes(streams, width)
+        self.weight = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32))
+        self.alpha = nnx.Param(jnp.full(3, _mhc.INITIAL_ALPHA, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(bias, jnp.float32))
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        def layer(gathered: jax.Array) -> Any:
+            return self.layer(gathered, *args, **kwargs)
+
+        weight, alpha, bias = self.weight[...], self.alpha[...], self.bias[...]
+        return mhc.hyper_connect(x, layer, weight, alpha, bias, self.spec, backend=self.backend)

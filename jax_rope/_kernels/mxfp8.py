@@ -35,7 +35,9 @@ def quantize(
     cut = tiling.Tiling((0, 0), (order[0] == "s", order[1] == "s"), (rows[order[0]], rows[order[1]]))
     grid = [-(-sizes[letter] // rows.get(letter, 1)) for letter in layout[:-1]]
     per_vector = 16 // x.dtype.itemsize
-    tile = tile_type(interpret)(cut, BLOCK, per_vector, BLOCK // per_vector, whole_columns=which != "rowwise")
+    tile = tile_type(interpret)(
+        cut, BLOCK, per_vector, BLOCK // per_vector, None if which == "rowwise" else 1 - cut.token_dim
+    )
     axes = _mxfp8.block_axes(which, x.ndim, token_axis)
     plain = (width - 2 * rotation.pairs if rotation else width) // BLOCK
     paired = tile.halved if rotation and rotation.writes_adjacent else tile

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
 
 from jax_rope import _maths
 from jax_rope._kernels.tiling import THREADS, WARP, Tiling
@@ -31,6 +32,30 @@ def _array(registers: Any, layout: Any, shape: Sequence[int]) -> Any:
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 
+def _elements(register: Any) -> list[Any]:
+    return [vector.extract(register, [], [index]) for index in range(register.type.shape[0])]
+
+
+def _two_rows(lefts: Sequence[Any], rights: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
+    """An `mma` takes two of a thread's rows, and gives two of its eight columns. A lone row goes in twice."""
+    f32, words = ir.F32Type.get(), ir.VectorType.get([4], ir.IntegerType.get_signless(32))
+    upper, lower, *columns = (_elements(vector.bitcast(words, each)) for each in (lefts[0], lefts[-1], *rights))
+    sums = [_elements(totals[0]), _elements(totals[-1])]
+    for first, column in zip(range(0, 8, 2), columns, strict=True):
+        found = [*sums[0][first : first + 2], *sums[1][first : first + 2]]
+        for at in (0, 2):
+            four = llvm.inline_asm(
+                llvm.StructType.get_literal([f32] * 4),
+                [upper[at], lower[at], upper[at + 1], lower[at + 1], *column[at : at + 2], *found],
+                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
+                "{$10,$11,$12,$13};",
+                "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+            )
+            found = [llvm.extractvalue(f32, four, [index]) for index in range(4)]
+        sums[0][first : first + 2], sums[1][first : first + 2] = found[:2], found[2:]
+    return [vector.from_elements(total.type, row) for total, row in zip(totals, sums, strict=False)]
+
+
 @dataclass(frozen=True)
 class Tile:
     """A `[block[0], block[1], channels]` array, spread over the threads in vectors of `per_vector` channels."""
@@ -39,7 +64,7 @@ class Tile:
     channels: int
     per_vector: int
     lanes: int = 0  # if not 0, each row stays on that many neighbouring threads of one warp
-    whole_columns: bool = False  # with `lanes`, whether a head's tokens stay in one warp too
+    warps_along: int | None = None  # with `lanes`, the only dimension that may span warps
 
     @classmethod
     def spread(cls, tiling: Tiling, channels: int, widest: int) -> Self:
@@ -102,7 +127,9 @@ class Tile:
         order = (self.tiling.token_dim, 1 - self.tiling.token_dim)
         lanes = [*_shared_out(WARP // self.lanes, sizes, order)[:2], math.gcd(sizes[2], self.lanes)]
         rest = list(map(operator.floordiv, sizes, lanes))
-        return lanes, _shared_out(THREADS // WARP, rest, order[1:] if self.whole_columns else order[::-1])
+        return lanes, _shared_out(
+            THREADS // WARP, rest, order[::-1] if self.warps_along is None else [self.warps_along]
+        )
 
     def load(self, ref: Any) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)
@@ -167,6 +194,21 @@ class Tile:
 
         write(ref, value)
 
+    def multiply_add(self, a: jax.Array, b: jax.Array, b_tile: "Tile", total: jax.Array) -> jax.Array:
+        """`total + a @ b.T` for the tiles of `products`, with `b` as `products.arranged` leaves it."""
+        result = plgpu.ShapeDtypeStruct(self.shape, total.dtype, layout=self.layout)
+
+        @plgpu.inline_mgpu(arg_types=(self.layout, b_tile.layout, self.layout), return_type=result)
+        def multiply(_: Any, *arrays: Any) -> Any:
+            lefts, rights, totals = (list(array.registers.flat) for array in arrays)
+            registers = np.empty(len(totals), object)
+            for row in range(0, len(totals), 2):
+                for offset, register in enumerate(_two_rows(lefts[row : row + 2], rights, totals[row : row + 2])):
+                    registers[row + offset] = register
+            return _array(registers, self.layout, self.shape)
+
+        return multiply(a, b, total)
+
     def deinterleave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The even and odd channels of `x`, which is `self.doubled`. Pallas has no strided slice of a value."""
         half = plgpu.ShapeDtypeStruct(self.shape, x.dtype, layout=self.layout)
@@ -218,6 +260,10 @@ class InterpretedTile(Tile):
 
     def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
         ref[...] = value
+
+    def multiply_add(self, a: jax.Array, b: jax.Array, b_tile: Tile, total: jax.Array) -> jax.Array:
+        columns = b.reshape(4, 4, 2, -1).swapaxes(0, 1).reshape(b.shape[0], -1)
+        return total + jnp.einsum("rhk,ck->rhc", a, columns, preferred_element_type=total.dtype)
 
     def deinterleave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _maths.deinterleave(x)

@@ -28,11 +28,23 @@ class Tuning:
         return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls()
 
 
+@dataclass(frozen=True)
+class Skinny:
+    """A block of the streams, in a product with mHC's few logits."""
+
+    tokens: int
+    runs: int  # of 32 channels, loaded at once
+    blocks: int  # the least to launch, if there is work for so many
+
+
 NORM = Tuning()
 NORM_BACKWARD = Tuning(steps=16)
 SPLIT = Tuning(block_bytes=6144)
 JOIN = Tuning()
 QUANTIZE_ROWS = 128
+STREAMS, STREAM_DOTS = 256, 512  # channels in a block
+MHC_PROJECT = Skinny(64, 4, 1024)
+MHC_PROJECT_BACKWARD = Skinny(32, 2, 4096)
 
 
 @dataclass(frozen=True)

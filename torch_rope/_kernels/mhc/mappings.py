@@ -96,4 +96,4 @@ def partials(statistics: torch.Tensor, streams: int) -> list[torch.Tensor]:
 def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, streams: int, normalises: bool) -> Launcher:
     tokens, (side, block_tokens) = ins[0].shape[:-1].numel(), sinkhorn.blocks(streams)
     arguments = tokens, _mhc.decode(key), _Form(streams, side, block_tokens, normalises)
-    return Launcher(mhc_mappings, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 4})
+    return Launcher(mhc_mappings, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 1})

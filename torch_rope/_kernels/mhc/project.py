@@ -23,6 +23,7 @@ class _Form:
     block_logits: int
     x_grad: bool = False
     weight_grad: bool = False
+    stages: int = 1
 
 
 @triton.jit
@@ -86,7 +87,7 @@ def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps:
         weights += (_parts(tl.load(ins[1] + in_weight + j * FORM.width, is_weight, other=0), PRECISE),)
         totals += (tl.full([FORM.block_logits, FORM.block_width], 0, tl.float32),)
 
-    for step in range(intrinsics.bound(steps)):
+    for step in tl.range(intrinsics.bound(steps), num_stages=FORM.stages):
         token = (run * steps + step) * FORM.block_tokens + tl.arange(0, FORM.block_tokens)
         real, row = token < tokens, ins[2] + token * (FORM.logits + 1)
         at, live = token[:, None] * (N * FORM.width) + channel, real[:, None] & (channel < FORM.width)
@@ -164,7 +165,7 @@ def plan_backward(
     ins: Tensors, outs: Tensors, sources: Tensors, runs: int, x_grad: bool, weight_grad: bool
 ) -> Launcher:
     x, tile = ins[0], _backward_tile(ins[0])
-    form = dataclasses.replace(_form(x, len(ins[1]), tile), x_grad=x_grad, weight_grad=weight_grad)
+    form = dataclasses.replace(_form(x, len(ins[1]), tile), x_grad=x_grad, weight_grad=weight_grad, stages=tile.stages)
     arguments = len(x), triton.cdiv(triton.cdiv(len(x), form.block_tokens), max(runs, 1)), form
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return Launcher(mhc_project_backward, runs * triton.cdiv(form.width, form.block_width), arguments, options)

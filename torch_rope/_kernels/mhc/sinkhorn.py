@@ -14,7 +14,8 @@ def forward(logits: tl.tensor, real: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -float("inf")), 2, keep_dims=True)), 0.0)
     softmax = tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
     matrix, divisors = tl.where(real, softmax + SPEC.sinkhorn_eps, 0.0), ()
-    for step in tl.static_range(2 * SPEC.iterations - 1):
+    STEPS: tl.constexpr = 2 * SPEC.iterations - 1
+    for step in tl.static_range(STEPS):
         divisors += (tl.sum(matrix, 1 + step % 2, keep_dims=True) + SPEC.sinkhorn_eps,)
         matrix /= divisors[step]
     return matrix, softmax, divisors
@@ -70,4 +71,4 @@ def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str) -> Launcher:
     tokens, streams = ins[0].shape[:-2].numel(), ins[0].shape[-1]
     side, block_tokens = blocks(streams)
     arguments = tokens, streams, side, block_tokens, _mhc.decode(key)
-    return Launcher(mhc_sinkhorn, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 4})
+    return Launcher(mhc_sinkhorn, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 1})

@@ -44,8 +44,9 @@ def _numbers(tensors: tl.tuple, AT: tl.constexpr, token: tl.tensor, COUNT: tl.co
 
 @triton.jit
 def _streams(first: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    N: tl.constexpr = FORM.streams
     found = ()
-    for stream in tl.static_range(FORM.streams):
+    for stream in tl.static_range(N):
         found += (tl.load(first + stream * FORM.width, live, other=0).to(tl.float32),)
     return found
 

@@ -1,0 +1,59 @@
+"""Sinkhorn's iteration, with one matrix on each thread. Its backward pass repeats it instead of reading its iterates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rope._kernels import launch, tiling, walk
+from jax_rope._kernels.mhc import rows
+from shared_specs._mhc import MhcSpec
+
+_ROWS, _COLUMNS = 2, 1  # the dimension along which each is summed
+
+
+def run(logits: jax.Array, grad: jax.Array | None, spec: MhcSpec, interpret: bool) -> jax.Array:
+    n, block, eps = logits.shape[-1], tiling.THREADS, spec.sinkhorn_eps
+    tile, ins = rows.tile(block, n, 1, 1, interpret, side=n), [rows.flat(each, 2, block) for each in (logits, grad)]
+    tokens = len(ins[0])
+
+    def spread(line: jax.Array, dim: int) -> jax.Array:
+        return tile.repeat(line, (0, 3 - dim))
+
+    def inverse(matrix: jax.Array, dim: int, eps: float = eps) -> jax.Array:
+        return spread(1 / (matrix.sum(dim) + eps), dim)
+
+    def iterate(matrix: jax.Array, count: Any) -> jax.Array:
+        def step(_: Any, matrix: jax.Array) -> jax.Array:
+            matrix *= inverse(matrix, _COLUMNS)
+            return matrix * inverse(matrix, _ROWS)
+
+        return lax.fori_loop(0, count, step, matrix)  # type: ignore[no-any-return]
+
+    def back(grad: jax.Array, matrix: jax.Array, dim: int) -> jax.Array:
+        """Through the normalisation of `matrix`."""
+        scale = inverse(matrix, dim)
+        return (grad - spread((grad * (matrix * scale)).sum(dim), dim)) * scale
+
+    def mhc_sinkhorn(number: Any, logits: Any, grad: Any, out: Any) -> None:
+        at = walk.span(number, block, tokens)
+        logits = tile.load(logits.at[at]).astype(jnp.float32)
+        powers = jnp.exp(logits - spread(logits.max(_ROWS), _ROWS))
+        softmax = powers * inverse(powers, _ROWS, 0.0)
+        last = iterate(softmax + eps, spec.iterations - 1)
+
+        def step_back(done: Any, grad: jax.Array) -> jax.Array:
+            matrix = iterate(softmax + eps, spec.iterations - 2 - done)
+            return back(back(grad, matrix * inverse(matrix, _COLUMNS), _ROWS), matrix, _COLUMNS)
+
+        if grad is None:
+            result = last * inverse(last, _COLUMNS)
+        else:
+            grad = back(tile.load(grad.at[at]).astype(jnp.float32), last, _COLUMNS)
+            grad = lax.fori_loop(0, spec.iterations - 1, step_back, grad)
+            result = softmax * (grad - spread((grad * softmax).sum(_ROWS), _ROWS))
+        tile.store(out.at[at], result.astype(out.dtype))
+
+    (out,) = launch.run(mhc_sinkhorn, ins, [(ins[0].shape, logits.dtype)], -(-tokens // block), interpret)
+    return rows.restored(out, logits.shape, 2)
