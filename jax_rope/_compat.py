@@ -25,27 +25,40 @@ def require_devices_during_lowering(primitive: Any) -> None:
     _needs_devices.add(primitive)
 
 
+def _grid(sharding: Any, ndim: int) -> Any:
+    """The devices' numbers by their shard in each dimension, and then by replica. `sharding` is the compiler's own."""
+    given = sharding._to_xla_hlo_sharding(ndim)
+    if not given.is_tiled():
+        return np.arange(len(sharding._device_assignment)).reshape(*[1] * ndim, -1)
+    return np.reshape(given.tile_assignment_devices(), (*given.tile_assignment_dimensions()[:ndim], -1))
+
+
 def split_like(sharding: Any, ndim: int, dims: Sequence[int | None]) -> Any:
     """The sharding of an array whose dimension i is split as dimension `dims[i]` is in `sharding`, or else whole.
 
-    `sharding` is the compiler's own, for `ndim` dimensions. It may use part of a mesh axis, which no spec can say.
+    `sharding` may use part of a mesh axis, which no spec can say.
     """
-    given, devices = sharding._to_xla_hlo_sharding(ndim), sharding._device_assignment
-    if not given.is_tiled():
-        return GSPMDSharding(devices, HloSharding.replicate())
-    grid = np.reshape(given.tile_assignment_devices(), given.tile_assignment_dimensions())
+    grid, devices = _grid(sharding, ndim), sharding._device_assignment
     kept = [dim for dim in dims if dim is not None]
     shape = [1 if dim is None else grid.shape[dim] for dim in dims]
+    if set(shape) <= {1}:
+        return GSPMDSharding(devices, HloSharding.replicate())
     grid = np.moveaxis(grid, kept, range(len(kept))).reshape(*shape, -1)
     return GSPMDSharding(devices, HloSharding.subgroup_with_device_ordering(grid, [OpSharding.Type.REPLICATED]))
 
 
-def shard_groups(sharding: Any, ndim: int) -> tuple[Mesh, list[list[int]]]:
-    """A flat mesh of the devices of a `split_like` sharding, and the groups of them that hold each shard once."""
-    given, devices = sharding._to_xla_hlo_sharding(ndim), sharding._device_assignment
-    order = given.tile_assignment_devices() if given.is_tiled() else range(len(devices))
-    shards = np.prod(given.tile_assignment_dimensions()[:ndim]) if given.is_tiled() else 1
-    return Mesh(np.array(devices), ("devices",)), np.reshape(order, (shards, -1)).T.tolist()
+def shard_counts(sharding: Any, ndim: int) -> tuple[int, ...]:
+    return tuple(_grid(sharding, ndim).shape[:ndim])
+
+
+def shard_groups(sharding: Any, ndim: int, dims: Sequence[int]) -> Any:
+    """The groups of devices in `flat_mesh` whose shards differ only along `dims`."""
+    grid = _grid(sharding, ndim)
+    return np.moveaxis(grid, dims, range(len(dims))).reshape(np.prod([grid.shape[dim] for dim in dims]), -1).T.tolist()
+
+
+def flat_mesh(sharding: Any, name: str) -> Mesh:
+    return Mesh(np.array(sharding._device_assignment), (name,))
 
 
 def device_count(ctx: Any) -> int | None:

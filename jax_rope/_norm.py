@@ -66,7 +66,7 @@ class _RmsNorm(_fusion.Step):
     def portable(self, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies) -> Arrays:
         wide = _fusion.widened(x)
         gain = jnp.expand_dims(weight.astype(wide.dtype) + int(self.zero_centered), range(x.ndim - 1))
-        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        unit = wide / jnp.sqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
         return [_native.rotate_differentiably(unit * gain, sources, table, self.rotation).astype(x.dtype)]
 
     def kernel(self, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool) -> Arrays:

@@ -86,26 +86,32 @@ def partitioned(
     """`local`, on whichever shards the compiler chooses for the operand with the most letters.
 
     A label has a letter for each dimension that may be split, and otherwise a dot. That operand has every letter.
-    A result that has none is summed over the shards.
+    A result is summed over the shards of the letters that it lacks.
     """
     lead = max(range(len(labels)), key=lambda index: len(labels[index].replace(".", "")))
     first, names = labels[lead], (f"whole{number}" for number in itertools.count())
 
+    summed = [[dim for dim, letter in enumerate(first) if letter not in f".{label}"] for label in out_labels]
+
     def shardings(shapes: Any, labels: Sequence[str]) -> tuple[Any, ...]:
-        splits = [[None if letter == "." else first.index(letter) for letter in label] for label in labels]
-        return tuple(_compat.split_like(shapes[lead].sharding, len(first), split) for split in splits)
+        # The compiler pads uneven shards, and a sum would take in the padding.
+        given, counts = shapes[lead].sharding, _compat.shard_counts(shapes[lead].sharding, len(first))
+        whole = "".join(first[dim] for dims in summed for dim in dims if shapes[lead].shape[dim] % counts[dim])
+        splits = [[None if letter in f".{whole}" else first.index(letter) for letter in label] for label in labels]
+        return tuple(_compat.split_like(given, len(first), split) for split in splits)
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
         chosen = shardings(shapes, labels)
-        everyone, groups = _compat.shard_groups(chosen[lead], len(first))
 
         def run(*operands: jax.Array) -> Arrays:
             return tuple(
-                out if label.strip(".") else jax.lax.psum(out, everyone.axis_names, axis_index_groups=groups)
-                for out, label in zip(local(*operands), out_labels, strict=True)
+                jax.lax.psum(out, "all", axis_index_groups=_compat.shard_groups(chosen[lead], len(first), dims))
+                if dims
+                else out
+                for out, dims in zip(local(*operands), summed, strict=True)
             )
 
-        return everyone, run, shardings(shapes, out_labels), chosen
+        return _compat.flat_mesh(chosen[lead], "all"), run, shardings(shapes, out_labels), chosen
 
     rules = [[next(names) if letter == "." else letter for letter in label] for label in (*labels, *out_labels)]
     text = [" ".join(rule) for rule in rules]

@@ -82,6 +82,19 @@ def test_a_zero_head_stays_zero_and_a_bad_position_is_nan(backend):
 
 
 @backends
+def test_a_tiny_eps_leaves_the_gradient_of_a_zero_head_finite(backend):
+    def forward(arrays):
+        return [
+            backend.package.rms_norm_apply(
+                *arrays, SPEC, POSITIONS, eps=1e-30, layout=np.str_("thd"), backend=backend.name
+            )
+        ]
+
+    arrays = [backend.array(x) for x in (noise(3, 1, 8) * 0, noise(8), noise(3, 1, 8))]
+    assert np.isfinite(backend.numpy(backend.outputs_and_gradients(forward, arrays[:2], arrays[2:])[1][0])).all()
+
+
+@backends
 @pytest.mark.parametrize("shape", [(0, 3, 2, 8), (2, 3, 0, 8)])
 def test_empty_input_gives_a_zero_weight_gradient(backend, shape):
     def forward(arrays):

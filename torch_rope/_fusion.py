@@ -109,7 +109,7 @@ class Anchor(Step):
 
 
 def encode(step: type[Step], *settings: str | int | float | bool) -> str:
-    return ", ".join([repr(value) for value in (step.name, *settings)])
+    return ", ".join([repr(str(value) if isinstance(value, str) else value) for value in (step.name, *settings)])
 
 
 @functools.lru_cache(maxsize=1024)

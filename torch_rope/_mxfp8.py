@@ -65,10 +65,31 @@ def tracked(*tensors: torch.Tensor) -> bool:
     return _compat.transforms_active() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
 
 
+class _Reinterpreted(torch.autograd.Function):
+    """`vmap` has no rule for viewing a tensor as another dtype."""
+
+    @staticmethod
+    def forward(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return x.view(dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+        return _as(x, dtype), dims[0]
+
+
+def _as(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    mapped = _compat.func_transforms() and not _compat.only_functionalizing()
+    return _Reinterpreted.apply(x, dtype) if mapped else x.view(dtype)
+
+
 def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     """float32 for a biased `exponent` from 0, where it is subnormal, to 254. NaN outside those."""
     bits = torch.where(exponent == 0, 1 << 22, exponent << 23)
-    return torch.where((exponent < 0) | (exponent > 254), math.nan, bits.view(torch.float32))
+    return torch.where((exponent < 0) | (exponent > 254), math.nan, _as(bits, torch.float32))
 
 
 def _spread(scales: torch.Tensor, axis: int, size: int) -> torch.Tensor:
@@ -80,14 +101,14 @@ def _dequantized(codes: torch.Tensor, scales: torch.Tensor, axis: int) -> torch.
 
 
 def _quantized(x: torch.Tensor, axis: int) -> Tensors:
-    size, magnitudes = x.shape[axis], x.view(torch.int32) & 0x7FFFFFFF
+    size, magnitudes = x.shape[axis], _as(x, torch.int32) & 0x7FFFFFFF
     padded = torch.nn.functional.pad(magnitudes, [0, 0] * (x.ndim - 1 - axis) + [0, -size % BLOCK])
     bits = padded.unflatten(axis, ((size + BLOCK - 1) // BLOCK, BLOCK)).amax(axis + 1)
     finite = torch.where(bits <= _mxfp8.LAST_AT_ZERO, 0, ((bits + _mxfp8.CARRY) >> 23) - _mxfp8.SHIFT)
     scales = torch.where(bits < _mxfp8.INFINITY, finite, _mxfp8.INFINITE_SCALE + (bits > _mxfp8.INFINITY).int())
     scaled = (x * _spread(_power_of_two(254 - scales), axis, size)).clamp(-_mxfp8.LARGEST_CODE, _mxfp8.LARGEST_CODE)
-    codes = torch.where(scaled.isnan(), _mxfp8.NAN_CODE, scaled.to(torch.float8_e4m3fn).view(torch.uint8))
-    return codes.view(torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
+    codes = torch.where(scaled.isnan(), _mxfp8.NAN_CODE, _as(scaled.to(torch.float8_e4m3fn), torch.uint8))
+    return _as(codes, torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,7 +74,7 @@ class RmsNorm(_fusion.Step):
         for x, weight in zip(xs, weights, strict=True):
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
             gain = weight.to(wide.dtype) + 1 if self.zero_centered else weight.to(wide.dtype)
-            normalised.append(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * gain)
+            normalised.append(wide / torch.sqrt(wide.square().mean(-1, keepdim=True) + self.eps) * gain)
         rotated = _native.rotate(normalised, sources, self.key, self.layout)
         return [out.to(x.dtype) for out, x in zip(rotated, xs, strict=True)]
 

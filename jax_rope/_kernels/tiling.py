@@ -42,9 +42,9 @@ NORM_BACKWARD = Tuning(steps=16)
 SPLIT = Tuning(block_bytes=6144)
 JOIN = Tuning()
 QUANTIZE_ROWS = 128
-STREAMS, STREAM_DOTS = 256, 512  # channels in a block
-MHC_PROJECT = Skinny(64, 4, 1024)
-MHC_PROJECT_BACKWARD = Skinny(32, 2, 4096)
+STREAMS = 256  # channels in a block
+MHC_PROJECT = Skinny(128, 4, 512)
+MHC_PROJECT_BACKWARD = Skinny(64, 1, 2048)
 
 
 @dataclass(frozen=True)

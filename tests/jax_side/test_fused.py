@@ -59,6 +59,24 @@ def test_replicas_count_once_in_a_weight_gradient(backend, types, spec):
     assert_close(found, gradients(x, "xla"))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "spec"),
+    [(8, P("data", None, "context")), (5, P(None, None, ("data", "context")))],
+    ids=["even", "uneven"],
+)
+def test_a_weight_gradient_is_whole_under_vmap_and_with_uneven_shards(backend, tokens, spec):
+    xs, weight, mesh = noise(2, 1, tokens, 2, 64), noise(64), meshes.make_mesh(jax.devices("cpu"), AxisType.Auto)
+
+    def gradients(xs, backend):
+        def loss(weight, x):
+            return jnp.sum(jnp.exp(OPERATIONS["norm"].call(x, weight, np.arange(tokens), backend)[0] / 8))
+
+        xs = jax.lax.with_sharding_constraint(xs + 1, jax.NamedSharding(mesh, spec))
+        return jax.vmap(jax.grad(loss), (None, 0))(weight, xs)
+
+    assert_close(*(jax.jit(gradients, static_argnums=1)(xs, name) for name in (backend, "xla")))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_columnwise_block_may_span_shards(backend, axis_type):
     x, mesh = noise(40, 32), meshes.make_mesh(jax.devices("cpu"), axis_type)

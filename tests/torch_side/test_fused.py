@@ -80,6 +80,8 @@ def test_torch_func_falls_back_and_a_named_kernel_says_why(operation):
         return operation.call(first, other, count(3), backend)[0].sum()
 
     assert_close([torch.func.grad(loss)(first, "auto")], torch.autograd.grad(loss(first, "torch"), first))
+    mapped = torch.vmap(loss, (0, None))(torch.stack([first, first * 2]), "auto")
+    assert_close([mapped], [torch.stack([loss(first, "torch"), loss(first * 2, "torch")])])
     with pytest.raises(UnsupportedError, match=r"torch\.func"):
         torch.func.grad(loss)(first, "triton")
 

@@ -51,10 +51,10 @@ NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
 PRODUCT = Product()
 STREAMS = Tuning(warps=4)
-STREAM_DOTS = Tuning(warps=4)
+STREAM_DOTS = Tuning(warps=4, stages=3)
 SINKHORN_ENTRIES = 128
-MHC_PROJECT = Skinny(128, 64, 4, 3, 4)
-MHC_PROJECT_BACKWARD = Skinny(64, 128, 4, 3, 2)
+MHC_PROJECT = Skinny(128, 64, 4, 4, 2)
+MHC_PROJECT_BACKWARD = Skinny(32, 64, 4, 4, 8)
 MHC_BLOCK_BACKWARD = Skinny(32, 64, 4, 2, 2)
 
 

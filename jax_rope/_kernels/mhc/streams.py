@@ -25,7 +25,7 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
     n, batch = given["x"].shape[-2], given["x"].ndim - 2
     ins = {name: rows.in_runs(array) if name in _WIDE else array for name, array in given.items()}
     width, dots = ins["x"].shape[-1], [name for name in wanted if name not in _WIDE]
-    span = math.gcd(width, (tiling.STREAM_DOTS if dots else tiling.STREAMS) // (1 + (n > 4)))
+    span = math.gcd(width, tiling.STREAMS)
     per_vector = 16 // max(array.dtype.itemsize for name, array in ins.items() if name in _WIDE[:3])
     lanes = min(tiling.WARP, span // per_vector)
     tile = rows.tile(block := tiling.THREADS // lanes, span, per_vector, lanes, interpret)
