@@ -37,33 +37,41 @@ def within(wanted: Tensors, tolerance: float, pick: Callable[[Any], Any] = list)
 
 
 class Passes:
-    """Each function takes `ins` and then sources of its own, and returns a sequence. `exact` runs in float32."""
+    """Each function takes `ins` and then sources of its own, and returns a sequence. `exact` runs in float32.
 
-    def __init__(self, ins: Tensors, exact: Callable[..., Any], sources: Tensors, backward: bool) -> None:
-        self.ins, self.backward = ins, backward
-        wide = [x.float().requires_grad_(backward) for x in ins]
+    A contender times the `backward` pass if asked, and the forward pass otherwise or with `forward`.
+    """
+
+    def __init__(
+        self, ins: Tensors, exact: Callable[..., Any], sources: Sequence[Any], backward: bool, forward: bool = False
+    ) -> None:
+        self.ins, self.backward, self.forward = ins, backward, forward or not backward
+        wide = [x.detach().float().requires_grad_(backward) for x in ins]
         outs = exact(*wide, *sources)
         self.grads = [noise(*out.shape) for out in outs]
-        self.wanted = torch.autograd.grad(outs, wide, [grad.float() for grad in self.grads]) if backward else outs
+        found = torch.autograd.grad(outs, wide, [grad.float() for grad in self.grads]) if backward else ()
+        self.wanted = [each.detach() for each in (*outs[: len(outs) * self.forward], *found)]
 
     def in_torch(
         self, name: str, function: Callable[..., Any], sources: Tensors, tolerance: float, target: float | None = None
     ) -> Contender:
         ins = [x.detach().requires_grad_(self.backward) for x in self.ins]
-        call = functools.partial(function, *ins, *sources)
-        if self.backward:
-            outs = call()
+        earlier = None if self.forward else function(*ins, *sources)
+
+        def call() -> list[torch.Tensor]:
+            outs = earlier or function(*ins, *sources)
             grads = [grad.reshape(out.shape) for grad, out in zip(self.grads, outs, strict=True)]
-            call = functools.partial(torch.autograd.grad, outs, ins, grads, retain_graph=True)
+            found = torch.autograd.grad(outs, ins, grads, retain_graph=not self.forward) if self.backward else ()
+            return [*outs[: len(outs) * self.forward], *found]
+
         return Contender(name, call, within(self.wanted, tolerance), target)
 
     def in_jax(
         self, name: str, function: Callable[..., Any], sources: Tensors, tolerance: float, target: float | None = None
     ) -> Contender:
         def run(ins: Any, sources: Any, grads: Any) -> Any:
-            if not self.backward:
-                return function(*ins, *sources)
-            return jax.vjp(lambda *ins: tuple(function(*ins, *sources)), *ins)[1](grads)
+            outs, back = jax.vjp(lambda *ins: tuple(function(*ins, *sources)), *ins)
+            return [*outs[: len(outs) * self.forward], *(back(grads) if self.backward else ())]
 
         call = functools.partial(jax.jit(run), *map(to_jax, (self.ins, sources, self.grads if self.backward else ())))
         return Contender(name, call, within(self.wanted, tolerance), target)

@@ -65,6 +65,22 @@ def mxfp8(x: Any, axis: int, xp: Any) -> tuple[Any, Any]:
     return _cast(blocks * inverse, xp.float8_e4m3fn).reshape(x.shape), _cast(scales, xp.uint8)
 
 
+def hyper_connect(xp: Any, x: Any, weight: Any, alpha: Any, bias: Any) -> list[Any]:
+    """mHC in Megatron's convention, on `[tokens, n, width]` and around a layer that does nothing."""
+    n, wide = x.shape[1], _cast(x, xp.float32)
+    flat = wide.reshape(len(x), -1)
+    unit = flat @ weight.T / (xp.mean(flat * flat, -1)[:, None] ** 0.5 + 1e-6)
+    pre, post = (1 / (1 + xp.exp(-(alpha[k] * unit + bias)[:, k * n : k * n + n, None])) for k in (0, 1))
+    matrix = xp.exp((alpha[2] * unit + bias)[:, 2 * n :]).reshape(-1, n, n)
+    matrix = matrix / matrix.sum(2)[..., None] + 1e-6
+    for step in range(39):
+        matrix = matrix / ((matrix.sum(2)[..., None] if step % 2 else matrix.sum(1)[:, None]) + 1e-6)
+    gathered = _cast(((pre + 1e-6) * wide).sum(1), x.dtype)
+    return [
+        _cast(sum(matrix[:, j, :, None] * wide[:, j, None] for j in range(n)) + 2 * post * gathered[:, None], x.dtype)
+    ]
+
+
 class Liger:
     """Liger's kernel, which overwrites its input and takes only full-width half pairs on one axis."""
 

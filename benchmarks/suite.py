@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import contenders, fused, models, timer
+from benchmarks import contenders, fused, mhc, models, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
@@ -70,6 +70,9 @@ SUITE = (
         )
         for which, target in ((None, None), ("rowwise", 1.15), ("both", None))
     ),
+    Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
+    Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
+    Benchmark("mHC", "16 tokens of 4 x 4096", partial(mhc.block, 16, 4096, (None, None)), memory=True),
     Benchmark(
         "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
     ),

@@ -72,7 +72,7 @@ def key(spec: Any) -> str:
     """Text, which compilers and exported programs can hold."""
     if not isinstance(spec, MhcSpec):
         raise TypeError(f"spec must be an MhcSpec, got {type(spec).__name__}")
-    return spec._key  # type: ignore[attr-defined, no-any-return]
+    return spec._key  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=256)

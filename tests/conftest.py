@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("tests.backends")
 _EXTRAS = {
     "megatron": "megatron-core",
     "maxtext": "maxtext",
-    "peers": "the libraries of docs/migration.md",
+    "peers": "the libraries of docs/migration.md, and Liger's mHC",
     "download": "a model from the Hugging Face Hub",
 }
 

@@ -43,3 +43,12 @@ def test_mxfp8(backend):
     exact, found = reference.mxfp8.quantize(x), backend.package.mxfp8.quantize(backend.array(x), backend=backend.name)
     np.testing.assert_equal([exact.rowwise, exact.rowwise_scales], wanted)
     np.testing.assert_equal([backend.bytes(found.rowwise), backend.bytes(found.rowwise_scales)], wanted)
+
+
+@backends
+def test_mhc(backend):
+    *ins, wanted = fused.load("mhc").values()
+    np.testing.assert_allclose(reference.mhc.hyper_connect(ins[0], lambda y: y, *ins[1:]), wanted, rtol=0, atol=1e-13)
+    x, *parameters = map(backend.array, ins)
+    out = backend.package.mhc.hyper_connect(x, lambda y: y, *parameters, backend=backend.name)
+    assert_near(backend.numpy(out), wanted, "float32", 4e-5 * largest(wanted, None))

@@ -1,7 +1,7 @@
 """Small matrix products on tensor cores, straight from the registers that 16-byte loads fill.
 
 A tile here is `[rows, 1, 32]`, with 8 channels on each of 4 lanes. The order of a sum's terms is free, so the channels
-need not be where `mma` expects them, as long as both operands agree. Its order of columns is undone in the right operand.
+need not be where `mma` expects them, as long as both operands agree. `arranged` undoes its order of columns.
 """
 
 import dataclasses

@@ -21,7 +21,7 @@ from shared_specs._mhc import MhcSpec
 
 @dataclass(frozen=True)
 class Open(_fusion.Step):
-    """Gives the layer's input, `h_post` and the anchor; and `h_res`, `h_pre` and the statistics, which get no gradient."""
+    """Gives the layer's input, `h_post` and the anchor; and `h_res`, `h_pre` and the statistics, as constants."""
 
     spec: MhcSpec
 

@@ -92,7 +92,7 @@ class Project(_fusion.Step):
 
 @dataclass(frozen=True)
 class ProjectBackward(_fusion.Step):
-    """The gradient of `x`. `mixing` is None, or the gradients of the mixed and the gathered streams, `h_pre` and `h_res`."""
+    """The gradient of `x`. Any `mixing` holds those of the mixed and gathered streams, `h_pre` and `h_res`."""
 
     def portable(self, x: jax.Array, weight: jax.Array, grad: jax.Array, mixing: Any) -> Arrays:
         total = jax.vjp(lambda x: Project().portable(x, weight)[0], widened(x))[1](grad)[0]

@@ -31,7 +31,8 @@ class Pass(_fusion.Step):
 
     def portable(self, given: _Named) -> Arrays:
         wide, dtype = {name: widened(array) for name, array in given.items()}, given["x"].dtype
-        x, line = wide["x"], wide["line"][..., None, :] if "line" in wide else None
+        x = wide["x"]
+        line: Any = wide["line"][..., None, :] if "line" in wide else None
         if "bias" in wide:
             line += jnp.expand_dims(wide["bias"], range(x.ndim - 1))
 

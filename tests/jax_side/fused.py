@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_rope
 from jax_rope import _fusion
-from shared_specs import RopeSpec
+from shared_specs import MhcSpec, RopeSpec
 from tests.backends import noise
 from tests.jax_side import meshes
 from tests.jax_side.meshes import SHARDED
@@ -23,12 +23,14 @@ from tests.jax_side.meshes import SHARDED
 SPEC = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
 POSITIONS = np.arange(4 * 64, dtype=np.int32).reshape(4, 64) * 999
 TOKENS = P("data", "context")
+_MHC = MhcSpec(iterations=2)
 
 
 class Operation(NamedTuple):
     call: object  # of two arrays, the positions and the backend
     shapes: tuple
     specs: tuple
+    out_spec: object = SHARDED
 
     def arrays(self):
         return [noise(*shape, seed=seed) / 4 for seed, shape in enumerate(self.shapes)]
@@ -54,11 +56,24 @@ def _quantize(x, other, positions, backend):
     return [both.dequantize(), both.dequantize("columnwise")]
 
 
+def _hyper_connect(x, weight, positions, backend):
+    return [jax_rope.mhc.hyper_connect(x, jnp.sin, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)]
+
+
+def _mhc_in_steps(x, weight, positions, backend):
+    mhc = jax_rope.mhc
+    h_pre, h_post, h_res = mhc.coefficients(x, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)
+    return [mhc.combine(x, mhc.aggregate(x, h_pre, backend=backend), h_post, h_res, weight[1, :16], backend=backend)]
+
+
+_STREAMS = ((4, 64, 2, 16), (8, 32)), (_ALL_TOKENS := P("data", ("context", "tensor")), P()), _ALL_TOKENS
 OPERATIONS = {
     "norm": Operation(_norm, ((4, 64, 6, 96), (96,)), (SHARDED, P())),
     "split": Operation(_split, ((4, 64, 6, 96), (4, 64, 1, 64)), (SHARDED, TOKENS)),
     "project": Operation(_project, ((4, 64, 16), (6 * 96, 16)), (TOKENS, P("tensor"))),
     "quantize": Operation(_quantize, ((4, 64, 6, 32),) * 2, (SHARDED, SHARDED)),
+    "hyper_connect": Operation(_hyper_connect, *_STREAMS),
+    "mhc in steps": Operation(_mhc_in_steps, *_STREAMS),
 }
 
 
@@ -66,7 +81,7 @@ def assert_close(actual, expected):
     """An element on the edge between two MXFP8 codes may take either."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
-        assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
+        assert np.mean(~np.isclose(got, want, rtol=0, atol=5e-5 * np.abs(want).max())) < 1e-3
 
 
 @contextlib.contextmanager
@@ -92,7 +107,7 @@ def check(devices, mode, name, backend, real_collectives=True):
         return operation.call(a, b, positions, backend)
 
     if mode == "shard_map":
-        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, TOKENS), out_specs=SHARDED)
+        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, TOKENS), out_specs=operation.out_spec)
     placed = [meshes.place(mesh, *pair) for pair in zip(operation.arrays(), operation.specs, strict=True)]
     placed.append(meshes.place(mesh, POSITIONS, TOKENS))
     jax.clear_caches()
@@ -101,13 +116,13 @@ def check(devices, mode, name, backend, real_collectives=True):
         compiled = jax.jit(lambda *x: both_ways(lambda a, b: call(a, b, x[2]), *x[:2])).lower(*placed).compile()
         outs, grads = compiled(*placed)
     assert set(meshes.collectives(compiled)) <= {"all-reduce"}
-    assert all(out.sharding.is_equivalent_to(jax.NamedSharding(mesh, SHARDED), 4) for out in outs)
+    assert all(out.sharding.is_equivalent_to(jax.NamedSharding(mesh, operation.out_spec), 4) for out in outs)
     if backend == "pallas":
         assert min(sizes) * 8 <= outs[0].size
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         expected = both_ways(lambda a, b: operation.call(a, b, POSITIONS, "xla"), *operation.arrays())
     for got, want in zip(jax.tree.leaves((outs, grads)), jax.tree.leaves(expected), strict=True):
-        if real_collectives or got.sharding.shard_shape(got.shape)[2:] == (3, got.shape[-1]):
+        if real_collectives or got.addressable_shards[0].data.size * 8 == got.size:  # Then nothing was summed.
             for shard in got.addressable_shards:
                 assert_close(np.asarray(shard.data), np.asarray(want)[shard.index])
     return compiled

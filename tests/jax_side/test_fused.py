@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
 from jax_rope import _dispatch, _fusion, _native, _primitive
+from jax_rope.nnx import HyperConnection
 from shared_specs import RopeSpec, UnsupportedError, reference
 from shared_specs._cases import CASES
-from tests import test_mla
+from tests import test_mhc, test_mla
 from tests.backends import DTYPES, Jax, noise
 from tests.jax_side import fused, meshes
 from tests.jax_side.fused import OPERATIONS, POSITIONS, assert_close, both_ways
@@ -116,7 +118,7 @@ def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
         assert_close(*(jax.jit(each)(np.stack([a, a[::-1]]), b) for each in (ours, plain)))
 
 
-@pytest.mark.parametrize("name", ["norm", "split"])
+@pytest.mark.parametrize("name", ["norm", "split", "hyper_connect", "mhc in steps"])
 def test_second_derivatives(name):
     a, b = OPERATIONS[name].arrays()
 
@@ -125,6 +127,30 @@ def test_second_derivatives(name):
         return jax.jvp(gradient, (a,), (a[::-1],))[1], jax.grad(lambda a: jnp.sum(gradient(a) ** 2))(a)
 
     assert_close(*(jax.jit(second, static_argnums=0)(backend) for backend in (BACKEND, "xla")))
+
+
+@jax.default_matmul_precision("highest")
+def test_a_gradient_of_the_layers_own_gradient_reaches_the_streams_once():
+    x, weight = OPERATIONS["hyper_connect"].arrays()
+
+    def outer(x, backend):
+        def loss(scale):
+            parameters = weight, weight[0, :3], weight[:, 0]
+            return jnp.sum(jax_rope.mhc.hyper_connect(x, lambda y: y * scale, *parameters, backend=backend) ** 2)
+
+        return jax.grad(loss)(0.5)
+
+    assert_close(*(jax.jit(jax.grad(outer), static_argnums=1)(x, backend) for backend in (BACKEND, "xla")))
+
+
+def test_the_mhc_module_saves_the_streams_once_and_no_iterates():
+    module = HyperConnection(lambda y, by: y * by, 4, 64, rngs=nnx.Rngs(0), backend=BACKEND)
+    x, (graph, state) = jnp.asarray(noise(9, 4, 64)), nnx.split(module)
+    out, back = jax.vjp(lambda state, x: nnx.merge(graph, state)(x, 2), state, x)
+    parameters = [np.asarray(each[...]) for each in (module.weight, module.alpha, module.bias)]
+    assert_close(out, reference.mhc.hyper_connect(np.asarray(x), lambda y: 2 * y, *parameters))
+    assert sum(saved.size for saved in jax.tree.leaves(back) if saved.shape[:1] == (9,)) == 9 * (256 + 64 + 24 + 25)
+    assert all(grad.any() for grad in jax.tree.leaves(back(out)))
 
 
 def test_split_kv_saves_no_activation():
@@ -197,3 +223,12 @@ def test_project_q_lowers(case, depth, dtype, which):
 def test_quantize_lowers(shape, which, dtype):
     text = lower_for_cuda(lambda x: jax_rope.mxfp8.quantize(x, which, backend="pallas"), jnp.zeros(shape, dtype))
     assert text.count("@mosaic_gpu_v2") == 1
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize(("shape", "dtype", "spec"), test_mhc.BLOCKS)
+def test_hyper_connect_lowers(shape, dtype, spec):
+    def call(x, *parameters):
+        return jax_rope.mhc.hyper_connect(x, jnp.sin, *parameters, spec, backend="pallas")
+
+    assert kernels_both_ways(call, jnp.zeros(shape, dtype), *test_mhc.parameters(shape)) == 8

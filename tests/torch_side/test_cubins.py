@@ -26,7 +26,10 @@ def test_tables_compile(capability):
 
 
 def test_the_fused_kernels_compile_once_for_all_lengths():
-    assert cubins("fused_kernels", 90) == {
+    found = cubins("fused_kernels", 90)
+    mhc = {"mhc_mappings", "mhc_project", "mhc_project_backward", "mhc_streams", "rope_column_sums"}
+    assert (set(found.pop("hyper_connect")), set(found.pop("mhc in steps"))) == (mhc, mhc | {"mhc_sinkhorn"})
+    assert found == {
         "norm": ["rope_column_sums", "rope_rms_norm", "rope_rms_norm"],
         "split": ["rope_split_kv"] * 2,
         "project": ["rope_project_q", "rope_rotate"],

@@ -101,6 +101,25 @@ def test_strides_and_autocast_change_nothing_and_nothing_is_overwritten(operatio
     torch.testing.assert_close(views, tensors, rtol=0, atol=0)
 
 
+def test_hyper_connect_saves_the_streams_once_and_no_iterates():
+    module, x = torch_rope.nn.HyperConnection(torch.nn.Identity(), 4, 64, backend="triton").to(DEVICE), tensor(9, 4, 64)
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.setdefault(it.data_ptr(), it), lambda it: it):
+        module(x.requires_grad_())
+    # Besides the arguments: the layer's result, the three mappings and 25 statistics.
+    others = set(saved) - {each.data_ptr() for each in (x, *module.parameters())}
+    assert sum(saved[address].numel() for address in others) == 9 * (64 + 24 + 25)
+
+
+def test_the_mhc_module_passes_arguments_on_and_trains_its_parameters():
+    module = torch_rope.nn.HyperConnection(torch.nn.Bilinear(8, 2, 8), 3, 8).to(DEVICE)
+    x, other = tensor(5, 3, 8), tensor(5, 2)
+    parameters = module.weight, module.alpha, module.bias
+    out = module(x, other)
+    torch.testing.assert_close(out, torch_rope.mhc.hyper_connect(x, lambda y: module.layer(y, other), *parameters))
+    assert all(grad.any() for grad in torch.autograd.grad(out.square().sum(), list(module.parameters())))
+
+
 def test_the_norm_reads_a_packed_qkv_without_a_copy():
     qkv, weights = tensor(2, 5, 8, 64), [tensor(64), tensor(64, seed=1)]
     members = qkv[:, :, :4], qkv[:, :, 4:6]

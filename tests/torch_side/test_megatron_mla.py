@@ -234,7 +234,7 @@ def test_someone_elses_change_is_kept_and_reported(fused, monkeypatch):
     monkeypatch.setattr(fused, KV, functools.partial(vars(fused)[KV]))
     with patch() as handle:
         assert "other code has replaced it" in handle.skipped[f"{FUSED}.{KV}"]
-        assert {name.rpartition(".")[2] for name in handle.patched} == {"apply_rotary_pos_emb"}
+        assert {name.rpartition(".")[2] for name in handle.patched if "mhc" not in name} == {"apply_rotary_pos_emb"}
 
 
 def test_the_paths_that_bypass_the_patch_are_listed_if_they_exist():

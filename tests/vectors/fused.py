@@ -56,7 +56,21 @@ def _mxfp8():
     return {"x": x, "codes": codes, "scales": scales}
 
 
-BUILDERS = {"norm": _norm, "split": _split, "project": _project, "mxfp8": _mxfp8}
+def _mhc():
+    """One token of three streams in Megatron's convention, around a layer that does nothing."""
+    given = {"x": noise(3, 8), "weight": noise(15, 24, seed=1) / 8, "alpha": noise(3, seed=2) / 4, "bias": noise(15)}
+    x, weight, alpha, bias = map(_exact, given.values())
+    logits = alpha.repeat([3, 3, 9]) * (weight @ x.ravel()) / (mpmath.sqrt((x**2).sum() / 24) + 1e-6) + bias
+    powers = np.vectorize(mpmath.exp)(logits)
+    gates, matrix = powers[:6] / (1 + powers[:6]), powers[6:].reshape(3, 3)
+    matrix = matrix / matrix.sum(1)[:, None] + 1e-6
+    for iteration in range(20):
+        matrix = matrix / (matrix.sum(1)[:, None] + 1e-6) if iteration else matrix
+        matrix = matrix / (matrix.sum(0) + 1e-6)
+    return {**given, "out": (matrix.T @ x + np.outer(2 * gates[3:], (gates[:3] + 1e-6) @ x)).astype(float)}
+
+
+BUILDERS = {"norm": _norm, "split": _split, "project": _project, "mxfp8": _mxfp8, "mhc": _mhc}
 
 
 def vectors(name):

@@ -1,7 +1,7 @@
-"""Runs Megatron-Core's `apply_rotary_pos_emb` and fused MLA functions on the kernels."""
+"""Runs Megatron-Core's `apply_rotary_pos_emb`, and its fused MLA and mHC functions, on the kernels."""
 
 import functools
-import importlib
+import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -12,23 +12,26 @@ from typing import Any
 from shared_specs._patch import Patch
 from shared_specs._values import choice
 from torch_rope import _dispatch
-from torch_rope.integrations import _megatron_mla
+from torch_rope.integrations import _megatron_mhc, _megatron_mla
 from torch_rope.integrations._megatron_bypasses import bypasses
 from torch_rope.integrations._megatron_rotation import Rerouted
 
 __all__ = ["patch"]
 
 _Function = Callable[..., Any]
-_Route = Rerouted | _megatron_mla.ReroutedMla
+_Route = Rerouted | _megatron_mla.ReroutedMla | _megatron_mhc.ReroutedMhc
 
-_MLA = "megatron.core.fusions.fused_mla_yarn_rope_apply"
+_FUSIONS = (
+    ("megatron.core.fusions.fused_mla_yarn_rope_apply", _megatron_mla.NAMES, _megatron_mla.ReroutedMla),
+    ("megatron.core.fusions.fused_mhc_kernels", _megatron_mhc.NAMES, _megatron_mhc.ReroutedMhc),
+)
 _PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 _lock = threading.Lock()
 _active: tuple[Patch, list[_Route]] | None = None
 
 
 def patch(*, backend: str = "auto") -> Patch:
-    """Reroutes `apply_rotary_pos_emb` and the fused MLA functions in every module.
+    """Reroutes `apply_rotary_pos_emb` and the fused MLA and mHC functions in every module.
 
     `apply_rope_fusion=True` then does without Transformer Engine, so call it before building the `TransformerConfig`.
     Until it is undone, further calls return the same handle.
@@ -48,8 +51,11 @@ def patch(*, backend: str = "auto") -> Patch:
             return Patch([], altered, lambda: None)
         original, check_config = rope_utils.apply_rotary_pos_emb, TransformerConfig.__post_init__
         has_engine = rope_utils.fused_apply_rotary_pos_emb_thd is not None
-        mla, skipped = _mla_routes(backend)
-        routes = {original: Rerouted(original, core.__version__, has_engine, backend), **mla}
+        routes: dict[_Function, _Route] = {original: Rerouted(original, core.__version__, has_engine, backend)}
+        skipped: dict[str, str] = {}
+        for path, names, kind in _FUSIONS:
+            found, left = _routes(path, names, kind, backend)
+            routes, skipped = routes | found, skipped | left
         replacements = {function: _replacement(function, route) for function, route in routes.items()}
 
         def undo() -> None:
@@ -67,16 +73,20 @@ def patch(*, backend: str = "auto") -> Patch:
         return _active[0]
 
 
-def _mla_routes(backend: str) -> tuple[dict[_Function, _Route], dict[str, str]]:
+def _routes(
+    path: str, names: Iterable[str], route: Callable[..., _Route], backend: str
+) -> tuple[dict[_Function, _Route], dict[str, str]]:
     """And what is skipped. They call one another, so a change to one of them leaves them all."""
+    if importlib.util.find_spec(path) is None:
+        return {}, {}
     try:
-        module = importlib.import_module(_MLA)
+        module = importlib.import_module(path)
     except Exception as error:  # Megatron does without this module too, whatever it raises.
-        return {}, {_MLA: f"it cannot be imported: {error}"}
-    if altered := _altered(module, _megatron_mla.NAMES):
+        return {}, {path: f"it cannot be imported: {error}"}
+    if altered := _altered(module, names):
         return {}, altered
-    functions = {name: getattr(module, name, None) for name in _megatron_mla.NAMES}
-    return {each: _megatron_mla.ReroutedMla(name, each, backend) for name, each in functions.items() if each}, {}
+    functions = {name: getattr(module, name, None) for name in names}
+    return {each: route(name, each, backend) for name, each in functions.items() if each}, {}
 
 
 def _replacement(original: _Function, route: _Route) -> _Function:

@@ -1,4 +1,4 @@
-"""Sinkhorn's iteration, with one matrix on each thread. Its backward pass repeats it instead of reading its iterates."""
+"""Sinkhorn's iteration, with one matrix on each thread. Its backward pass recomputes the iterates."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def run(logits: jax.Array, grad: jax.Array | None, spec: MhcSpec, interpret: boo
             matrix *= inverse(matrix, _COLUMNS)
             return matrix * inverse(matrix, _ROWS)
 
-        return lax.fori_loop(0, count, step, matrix)  # type: ignore[no-any-return]
+        return lax.fori_loop(0, count, step, matrix)
 
     def back(grad: jax.Array, matrix: jax.Array, dim: int) -> jax.Array:
         """Through the normalisation of `matrix`."""

@@ -29,7 +29,7 @@ class _Form:
 @triton.jit
 def _parts(value: tl.tensor, BOTH: tl.constexpr = True) -> tl.tuple:
     if value.dtype == tl.bfloat16:
-        parts = (value,)
+        parts: tl.tuple = (value,)
     else:
         wide = value.to(tl.float32)
         parts = (intrinsics.narrow(wide, tl.bfloat16),)
@@ -70,7 +70,7 @@ def mhc_project(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32, FORM: tl.constexpr) -> None:
-    """Each program takes some channels of all streams, for `steps` blocks of tokens. `ins` is as in `ProjectBackward`."""
+    """A program takes some channels of all streams, for `steps` blocks of tokens. See `ProjectBackward`."""
     N: tl.constexpr = FORM.streams
     PARTS: tl.constexpr = (FORM.width + FORM.block_width - 1) // FORM.block_width
     dtype: tl.constexpr = ins[0].dtype.element_ty
@@ -82,7 +82,8 @@ def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps:
         logit[:, None] * (N * FORM.width) + channel,
         (logit < FORM.logits)[:, None] & (channel < FORM.width),
     )
-    weights, totals = (), ()
+    weights: tl.tuple = ()
+    totals: tl.tuple = ()
     for j in tl.static_range(N):
         weights += (_parts(tl.load(ins[1] + in_weight + j * FORM.width, is_weight, other=0), PRECISE),)
         totals += (tl.full([FORM.block_logits, FORM.block_width], 0, tl.float32),)
@@ -93,7 +94,9 @@ def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps:
         at, live = token[:, None] * (N * FORM.width) + channel, real[:, None] & (channel < FORM.width)
         by_logit = tl.load(row[:, None] + logit[None, :], real[:, None] & (logit < FORM.logits)[None, :], other=0)
         by_square = tl.load(row + FORM.logits, real) * (2.0 / (N * FORM.width))
-        xs, grads, sums = (), (), ()
+        xs: tl.tuple = ()
+        grads: tl.tuple = ()
+        sums: tl.tuple = ()
         for j in tl.static_range(N):
             xs += (tl.load(ins[0] + at + j * FORM.width, live, other=0),)
             if len(ins) > 3:

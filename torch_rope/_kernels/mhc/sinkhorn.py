@@ -13,7 +13,8 @@ def forward(logits: tl.tensor, real: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """The result, the softmax and each divisor. `real` is false where n was padded to a power of two."""
     powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -float("inf")), 2, keep_dims=True)), 0.0)
     softmax = tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
-    matrix, divisors = tl.where(real, softmax + SPEC.sinkhorn_eps, 0.0), ()
+    matrix = tl.where(real, softmax + SPEC.sinkhorn_eps, 0.0)
+    divisors: tl.tuple = ()
     STEPS: tl.constexpr = 2 * SPEC.iterations - 1
     for step in tl.static_range(STEPS):
         divisors += (tl.sum(matrix, 1 + step % 2, keep_dims=True) + SPEC.sinkhorn_eps,)

@@ -35,7 +35,7 @@ class _Form:
 
 @triton.jit
 def _numbers(tensors: tl.tuple, AT: tl.constexpr, token: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    found = ()
+    found: tl.tuple = ()
     if AT >= 0:
         for index in tl.static_range(COUNT):
             found += (tl.load(tensors[AT] + token * COUNT + index).to(tl.float32),)
@@ -45,7 +45,7 @@ def _numbers(tensors: tl.tuple, AT: tl.constexpr, token: tl.tensor, COUNT: tl.co
 @triton.jit
 def _streams(first: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     N: tl.constexpr = FORM.streams
-    found = ()
+    found: tl.tuple = ()
     for stream in tl.static_range(N):
         found += (tl.load(first + stream * FORM.width, live, other=0).to(tl.float32),)
     return found
@@ -59,7 +59,7 @@ def _store(at: tl.tensor, value: tl.tensor, live: tl.tensor = None) -> None:
 @triton.jit
 def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple) -> tl.tuple:
     """Each thread adds up its own channels, so a sum takes one register."""
-    found = ()
+    found: tl.tuple = ()
     for j in tl.static_range(len(xs)):
         for i in tl.static_range(len(others)):
             found += (sums[j * len(others) + i] + tl.sum(xs[j] * others[i], 1),)
@@ -73,7 +73,8 @@ def mhc_streams(ins: tl.tuple, outs: tl.tuple, FORM: tl.constexpr) -> None:
     token, first = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS * FORM.span
     matrix = _numbers(ins, FORM.matrix, token, N * N)
     spread, gather = _numbers(ins, FORM.spread, token, N), _numbers(ins, FORM.gather, token, N)
-    line_sums, other_sums = (), ()
+    line_sums: tl.tuple = ()
+    other_sums: tl.tuple = ()
     for index in tl.static_range(N * N):
         if FORM.line_dots >= 0 and index < N:
             line_sums += (tl.full([FORM.threads], 0, tl.float32),)

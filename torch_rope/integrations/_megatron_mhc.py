@@ -1,0 +1,87 @@
+"""Megatron-Core's fused mHC functions, on our kernels."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shared_specs import _mhc
+from shared_specs._mhc import MhcSpec
+from torch_rope import _arguments, _compat, _entry, mhc
+from torch_rope._mhc.coefficients import Mappings, Project, Sinkhorn, root_mean_square
+from torch_rope.integrations._megatron_rotation import warn
+
+
+@torch.compiler.assume_constant_result
+@functools.lru_cache(maxsize=64)
+def _key(iterations: int, sinkhorn_eps: float, norm_eps: float, pre_eps: float) -> str:
+    return _mhc.key(MhcSpec(iterations=iterations, sinkhorn_eps=sinkhorn_eps, norm_eps=norm_eps, pre_eps=pre_eps))
+
+
+def _sinkhorn(input_logits: torch.Tensor, num_iterations: int, eps: float, backend: str) -> Any:
+    _mhc.check_logits(input_logits)
+    key = _key(_compat.constant(num_iterations), _compat.constant(eps), 1.0, 0.0)
+    return _entry.fused(Sinkhorn, (key,), [input_logits], backend)[0]
+
+
+def _aggregate(x: torch.Tensor, h_pre: torch.Tensor, backend: str) -> Any:
+    return mhc.aggregate(x, h_pre, backend=backend)
+
+
+def _combine(h_res: Any, original_residual: Any, h_post: Any, x: Any, bias: Any, backend: str) -> Any:
+    return mhc.combine(original_residual, x, h_post, h_res, bias, backend=backend)
+
+
+def _logits(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    alpha_pre: torch.Tensor,
+    alpha_post: torch.Tensor,
+    alpha_res: torch.Tensor,
+    bias: torch.Tensor,
+    n: int,
+    eps: float,
+    compute_h_eps: float,
+    backend: str,
+) -> Any:
+    """`h_pre`, `h_post`, the logits of `h_res`, and the root mean square."""
+    streams, alpha = x.unflatten(-1, (n, x.shape[-1] // n)), torch.cat([alpha_pre, alpha_post, alpha_res])
+    _arguments.check_tensors(x=streams, weight=weight, alpha=alpha, bias=bias)
+    _mhc.check(streams, weight=weight, alpha=alpha, bias=bias)
+    settings = _key(1, 1.0, _compat.constant(eps), _compat.constant(compute_h_eps)), _compat.constant(n), False
+    (statistics,) = _entry.fused(Project, (), [streams, weight], backend)
+    h_pre, h_post, logits = _entry.fused(Mappings, settings, [statistics, alpha, bias], backend)
+    results = h_pre, h_post, logits.flatten(-2), root_mean_square(statistics)
+    return tuple([each.to(torch.promote_types(x.dtype, weight.dtype)) for each in results])
+
+
+_OURS: dict[str, Callable[..., Any]] = {
+    "fused_sinkhorn": _sinkhorn,
+    "fused_h_aggregate": _aggregate,
+    "fused_h_post_bda": _combine,
+    "fused_proj_rms_compute_h": _logits,
+}
+NAMES = tuple(_OURS)
+
+
+class ReroutedMhc:
+    """Takes the arguments of one of the installed release's functions. Once `backend` is None it passes them on."""
+
+    def __init__(self, name: str, original: Callable[..., Any], backend: str) -> None:
+        parameters = inspect.signature(original).parameters
+        self.backend: str | None = backend
+        self._name, self._original, self._names = name, original, tuple(parameters)
+        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        self._wanted = set(inspect.signature(_OURS[name]).parameters) - {"backend"}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        malformed, given = len(given) != len(args) + len(kwargs), self._defaults | given
+        if self.backend is None or malformed or given.pop("backend", "auto") not in ("auto", "triton"):
+            return self._original(*args, **kwargs)
+        if set(given) != self._wanted:
+            warn(f"rope-kernels is leaving {self._name} to Megatron, because it has other arguments than we know.")
+            return self._original(*args, **kwargs)
+        return _OURS[self._name](**given, backend=self.backend)
