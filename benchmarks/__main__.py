@@ -11,7 +11,7 @@ from absl import app, flags
 from benchmarks import report, timer
 from benchmarks.suite import SUITE, Benchmark
 
-_ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose name matches this regular expression.")
+_ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose 'table: name' matches this regular expression.")
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
 _OUTPUT = flags.DEFINE_string("output", "build/benchmarks", "The folder for results.json and results.md.")
 _PACKAGES = ("torch", "triton", "jax", "liger-kernel", "transformers", "megatron-core")
@@ -39,7 +39,7 @@ def _rows(benchmark: Benchmark) -> list[dict[str, Any]]:
 
 
 def main(_: list[str]) -> None:
-    chosen = [benchmark for benchmark in SUITE if re.search(_ONLY.value, benchmark.name)]
+    chosen = [benchmark for benchmark in SUITE if re.search(_ONLY.value, f"{benchmark.table}: {benchmark.name}")]
     if not chosen:
         raise app.UsageError(f"--only={_ONLY.value} matches none of {[benchmark.name for benchmark in SUITE]}")
     if not torch.cuda.is_available():
@@ -60,6 +60,7 @@ def main(_: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for benchmark in chosen:
         rows += _rows(benchmark)
+        torch.cuda.empty_cache()  # JAX cannot use what torch holds.
         (folder / "results.json").write_text(json.dumps(run, indent=1) + "\n")
         (folder / "results.md").write_text(report.tables(run), encoding="utf-8")
     print(report.tables(run))

@@ -10,9 +10,10 @@ from shared_specs import RopeSpec
 
 
 def cos_sin(work: Workload) -> tuple[torch.Tensor, torch.Tensor]:
-    """bfloat16 `[1, tokens, 1, pairs]` tables, for the bshd layout."""
-    angles, scale = work.angles()[None, :, None], work.spec.attention_factor
-    return (angles.cos() * scale).bfloat16(), (angles.sin() * scale).bfloat16()
+    """Tables with an entry per pair, in the members' dtype, which broadcast against them."""
+    angles, scale = work.angles(), work.spec.attention_factor
+    angles = angles.reshape(*(len(angles) if letter in "st" else 1 for letter in work.layout[:-1]), -1)
+    return (angles.cos() * scale).to(work.xs[0].dtype), (angles.sin() * scale).to(work.xs[0].dtype)
 
 
 def textbook(xs: Sequence[Any], cos: Any, sin: Any, spec: RopeSpec, xp: Any) -> tuple[Any, ...]:
@@ -82,12 +83,14 @@ def hyper_connect(xp: Any, x: Any, weight: Any, alpha: Any, bias: Any) -> list[A
 
 
 class Liger:
-    """Liger's kernel, which overwrites its input and takes only full-width half pairs on one axis."""
+    """Liger's kernel, which overwrites its input and takes only q and k with full-width half pairs on one axis."""
 
     @staticmethod
     def supports(work: Workload) -> bool:
         whole = all(x.shape[-1] == work.spec.rotary_dim for x in work.xs)
-        return whole and work.spec.pairing == "half" and not work.spec.axes
+        return (
+            whole and work.spec.pairing == "half" and not work.spec.axes and (len(work.xs), work.layout) == (2, "bshd")
+        )
 
     def __init__(self, work: Workload) -> None:
         from liger_kernel.ops.rope import rope_backward

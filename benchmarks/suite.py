@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import contenders, fused, mhc, models, timer
+from benchmarks import attention, contenders, fused, mhc, models, sweep, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
@@ -73,6 +73,30 @@ SUITE = (
     Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
     Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
     Benchmark("mHC", "16 tokens of 4 x 4096", partial(mhc.block, 16, 4096, (None, None)), memory=True),
+    *(
+        Benchmark("Sweep", name, partial(sweep.large, options), memory="tokens" in name)
+        for name, options in sweep.CASES.items()
+    ),
+    Benchmark("Sweep", "slices of a packed QKV", sweep.packed_qkv),
+    *(
+        Benchmark(
+            "In a graph",
+            f"{tokens} tokens",
+            partial(sweep.small, tokens),
+            partial(timer.kernel_times, chain=sweep.CHAIN),
+        )
+        for tokens in (1, 64, 1024)
+    ),
+    Benchmark("First call", "a new shape", sweep.first_calls, lambda calls, _: timer.wall_times(calls, 3, burst=1)),
+    *(
+        Benchmark(
+            "Attention block",
+            f"{framework}, {case}{', packed QKV' * packed}",
+            partial(attention.block, case, framework, packed),
+        )
+        for framework in ("torch.compile", "jit")
+        for case, packed in (("llama-3.1", False), ("llama-3.1", True), ("llama-adjacent", False))
+    ),
     Benchmark(
         "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
     ),

@@ -35,8 +35,11 @@ def finish(result: Any) -> Any:
     return result
 
 
-def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int) -> list[Timing]:
-    """The summed kernel time of each call, from a flushed L2 cache. Calls take turns, so drift hits all alike."""
+def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 0) -> list[Timing]:
+    """The summed kernel time of each call, from a flushed L2 cache. Calls take turns, so drift hits all alike.
+
+    If a call is a `chain` of operations, it is the time from its first kernel to the end of its last, per operation.
+    """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
     for call in calls:
         finish(call())
@@ -46,17 +49,30 @@ def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int) -> list[Timin
             finish(flush.fill_(1))
             finish(call())
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    rounds: list[list[float]] = [[]]
+    rounds: list[list[Any]] = [[]]
     for event in sorted(kernels, key=lambda event: event.time_range.start):
         if _FLUSH_KERNEL in event.name:
             rounds.append([])
         else:
-            rounds[-1].append(event.time_range.elapsed_us())
+            rounds[-1].append(event.time_range)
     rounds = rounds[1:][-repeats * len(calls) :]
     if len(rounds) != repeats * len(calls) or not all(rounds):
         raise RuntimeError("the profiler lost kernels, so the timings cannot be told apart")
     per_call = [rounds[index :: len(calls)] for index in range(len(calls))]
-    return [Timing.of([sum(times) for times in samples], len(samples[0])) for samples in per_call]
+
+    def total(spans: Sequence[Any]) -> float:
+        return float((spans[-1].end - spans[0].start) / chain if chain else sum(span.elapsed_us() for span in spans))
+
+    return [Timing.of(list(map(total, samples)), len(samples[0]) // (chain or 1)) for samples in per_call]
+
+
+def graphed(call: Callable[[], Any], count: int) -> Callable[[], Any]:
+    """Replays `count` calls."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(count):
+            call()
+    return lambda call=call: graph.replay()  # The graph reads the tensors that `call` holds.
 
 
 def peak_megabytes(call: Any) -> int:

@@ -35,16 +35,25 @@ def pack(tokens: int, sequences: int) -> torch.Tensor:
 
 
 class Workload:
-    """Random bfloat16 members with one batch row, the same in both frameworks.
+    """Random members, the same in both frameworks.
 
     `source` is what the angles come from: "positions"; "cos_sin", as transformers has them; "angles", as Megatron
     has them; or "rows" of a float32 cache of cos and sin, as a server has them.
     """
 
-    def __init__(self, name: str, tokens: int, layout: str = "bshd", source: str = "positions") -> None:
-        self.case: Case = dataclasses.replace(CASES[name], layout=layout, batch=1, length=tokens, per_batch=False)
+    def __init__(
+        self,
+        case: str | Case,
+        tokens: int,
+        layout: str = "bshd",
+        source: str = "positions",
+        batch: int = 1,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        case, tokens = CASES[case] if isinstance(case, str) else case, tokens // batch
+        self.case: Case = dataclasses.replace(case, layout=layout, batch=batch, length=tokens, per_batch=False)
         self.spec, self.layout, self.source = self.case.spec, layout, source
-        self.xs = tuple(torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in self.case.shapes())
+        self.xs = tuple(torch.randn(shape, dtype=dtype, device="cuda") for shape in self.case.shapes())
         self.positions = torch.arange(tokens, dtype=torch.int32, device="cuda")
         if self.spec.axes:
             by_axis = [self.positions // (1 + 7 * axis) for axis in range(self.spec._axis_count)]
