@@ -72,7 +72,11 @@ def cos_sin(
             fraction = tl.where(axis == other, other_fraction, fraction)
     if positions.dtype.element_ty.is_floating():
         fraction *= tl.load(column + _RATES * PAIRS, pair < PAIRS, other=0).to(tl.float32) * _RADIANS_PER_RATE
-    return _cos_sin(whole, tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0), fraction)
+    turns = tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0)
+    if positions.shape[0] >= 4:
+        # A dimension that is added anew passes on no layout. In this one's, each thread would take every token.
+        turns = tl.reshape(turns, turns.shape[1])[None, :]
+    return _cos_sin(whole, turns, fraction)
 
 
 @triton.jit

@@ -54,7 +54,7 @@ STREAMS = Tuning(warps=4)
 STREAM_DOTS = Tuning(warps=4, stages=3)
 SINKHORN_ENTRIES = 128
 MHC_PROJECT = Skinny(128, 64, 4, 4, 2)
-MHC_PROJECT_BACKWARD = Skinny(32, 64, 4, 4, 8)
+MHC_PROJECT_BACKWARD = Skinny(32, 128, 4, 2, 4)
 MHC_BLOCK_BACKWARD = Skinny(32, 64, 4, 2, 2)
 
 

@@ -80,9 +80,11 @@ def _strides(tensor: torch.Tensor, *dims: int | None) -> tuple[int, ...]:
 @triton.jit
 def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The outer and inner index of `COUNT` tokens from `first` on, and which of them come before `end`."""
-    token = first + tl.arange(0, COUNT)
-    outer = token // inner_size
-    return outer, token - outer * inner_size, token < end
+    ahead, outer = tl.arange(0, COUNT), first // inner_size
+    # A 64-bit division for each token would take longer than rotating its only head.
+    past = ahead - tl.minimum((outer + 1) * inner_size - first, COUNT).to(tl.int32)
+    outers = outer + tl.where(past < 0, 0, 1 + past // tl.minimum(inner_size, COUNT).to(tl.int32))
+    return outers, first + ahead - outers * inner_size, ahead < tl.minimum(end - first, COUNT).to(tl.int32)
 
 
 @triton.jit
