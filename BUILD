@@ -35,6 +35,8 @@ py_library(
     data = glob([
         "benchmarks/*.json",
         "docs/*.md",
+        "docs/images/*.svg",
+        "tests/*.txt",
         "tests/vectors/*.npz",
     ]) + [
         "README.md",

@@ -26,3 +26,10 @@ def test_snippet_runs(code):
 def test_the_benchmark_page_shows_the_stored_run():
     run = json.loads((ROOT / "benchmarks/results.json").read_text(encoding="utf-8"))
     assert report.tables(run) in (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_reach_their_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(encoding="utf-8"), re.M)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)], path
