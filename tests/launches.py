@@ -1,0 +1,171 @@
+"""Calls that between them launch every kernel, in either framework and with any number of tokens."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from shared_specs import ContextParallel, MhcSpec, reference
+from tests.backends import Jax, Torch, noise
+from tests.machine import GPU
+
+KERNELS = {"torch": Torch("triton"), "jax": Jax("pallas" if GPU else "interpret")}
+_MHC = MhcSpec(iterations=3)
+
+
+class Operand(NamedTuple):
+    shape: tuple  # with None for the tokens
+    dtype: str
+    scale: float = 1.0  # For integers, the bound.
+
+    def values(self, tokens, seed):
+        shape = [tokens if size is None else size for size in self.shape]
+        if self.dtype == "int32":
+            return np.random.default_rng(seed).integers(0, self.scale, shape, np.int32)
+        return noise(*shape, seed=seed) * np.float32(self.scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    run: object  # of a package, the variables, the constants and `backend`. It returns a sequence.
+    variables: list
+    constants: tuple = ()
+    slack: float = 4e-6  # the error beyond one rounding, as a share of the largest result
+    quantised: bool = False  # Then it returns the fields of an `Mxfp8` in "thd".
+    backward: bool = True
+
+    @property
+    def operands(self):
+        return [*self.variables, *self.constants]
+
+    def both_ways(self, backend, arrays, gradient_for):
+        """The results, and then the variables' gradients. `gradient_for` takes a result and its number."""
+        variables, constants = arrays[: len(self.variables)], arrays[len(self.variables) :]
+
+        def forward(*variables):
+            return list(self.run(backend.package, *variables, *constants, backend=backend.name))
+
+        if not self.backward:
+            return forward(*variables)
+        if isinstance(backend, Torch):
+            import torch
+
+            outs = forward(*(each.requires_grad_() for each in variables))
+            return [*outs, *torch.autograd.grad(outs, variables, list(map(gradient_for, outs, range(len(outs)))))]
+        import jax
+
+        outs, back = jax.vjp(forward, *variables)
+        return [*outs, *back(list(map(gradient_for, outs, range(len(outs)))))]
+
+    def numpy(self, backend, outs):
+        if not self.quantised:
+            return [backend.numpy(out) for out in outs]
+        both = reference.mxfp8.Mxfp8(*map(backend.bytes, outs), 0)
+        return [both.dequantize("rowwise"), both.dequantize("columnwise")]
+
+
+def _positions(spec, batched):
+    shape = (spec._axis_count, *[1] * batched, None) if spec.axes else (None,)
+    return Operand(shape, "int32", 2**31 - 1)
+
+
+def _fields(both):
+    return both.rowwise, both.rowwise_scales, both.columnwise, both.columnwise_scales
+
+
+def rotation(spec, shapes, dtype="bfloat16", layout="thd", **options):
+    def run(on, *arrays, backend):
+        return on.apply(arrays[:-1], spec, arrays[-1], layout=layout, backend=backend, **options)
+
+    variables = [Operand(shape, dtype) for shape in shapes]
+    return Call(run, variables, [_positions(spec, layout != "thd")], backward=not options.get("inplace"))
+
+
+def tables(function, shape, table, dtype="bfloat16", **options):
+    """A `table` whose rows are not the tokens is read through `rows`."""
+    count = 2 if function == "apply_cos_sin" else 1
+
+    def run(on, x, *sources, backend):
+        rows = sources[count] if len(sources) > count else None
+        return [getattr(on, function)(x, *sources[:count], rows=rows, layout="thd", backend=backend, **options)]
+
+    rows = [] if None in table else [Operand((None,), "int32", table[0])]
+    constants = [Operand(table, "float32", 1 / 4)] * count + rows
+    return Call(run, [Operand(shape, dtype)], constants, backward=not options.get("inplace"))
+
+
+def batch_positions(length):
+    """Its tokens are batch rows, each with an offset."""
+
+    def run(on, offset, backend):
+        return [on.make_positions(length, offset=offset)]
+
+    return Call(run, [], [Operand((None,), "int32", 2**30)], slack=0, backward=False)
+
+
+def pack_positions(size, split):
+    """Its tokens are sequences, some of them empty. Padding follows the last."""
+
+    def run(on, lengths, backend):
+        cu = (lengths.cumsum(0) - lengths[0]) * size
+        cp = ContextParallel(size, size - 1, split)
+        return [on.make_positions(3 * len(lengths) + 1, offset=lengths[1:], cu_seqlens=cu, cp=cp)]
+
+    return Call(run, [], [Operand((None,), "int32", 4)], slack=0, backward=False)
+
+
+def norm(spec, shapes, dtype="bfloat16"):
+    def run(on, *arrays, backend):
+        xs, weights = arrays[: len(shapes)], arrays[len(shapes) : -1]
+        return on.rms_norm_apply(xs, weights, spec, arrays[-1], layout="thd", backend=backend)
+
+    variables = [Operand(shape, dtype) for shape in shapes] + [Operand(shape[-1:], "float32") for shape in shapes]
+    return Call(run, variables, [_positions(spec, False)], slack=1e-4)
+
+
+def split_kv(spec, heads, width, v_dim, dtype="bfloat16"):
+    def run(on, kv, k_rope, positions, backend):
+        return on.mla.split_kv(kv, k_rope, spec, positions, v_dim=v_dim, layout="thd", backend=backend)
+
+    variables = [Operand((None, heads, width), dtype), Operand((None, 1, spec.rotary_dim), dtype)]
+    return Call(run, variables, [_positions(spec, False)])
+
+
+def project_q(spec, heads, width, depth, dtype="bfloat16", quantised=False):
+    def run(on, x, weight, positions, backend):
+        options = {"heads": heads, "quantize": "both" if quantised else None, "layout": "thd", "backend": backend}
+        query = on.mla.project_q(x, weight, spec, positions, **options)
+        return _fields(query) if quantised else [query]
+
+    variables = [Operand((None, depth), dtype), Operand((heads * width, depth), dtype, 1 / 16)]
+    slack = 1 / 8 if quantised else 1e-2  # Neighbouring codes are up to an eighth apart.
+    return Call(run, variables, [_positions(spec, False)], slack, quantised, backward=not quantised)
+
+
+def quantize(shape, which="both", dtype="bfloat16"):
+    def run(on, x, backend):
+        return [field for field in _fields(on.mxfp8.quantize(x, which, backend=backend)) if field is not None]
+
+    return Call(run, [Operand(shape, dtype)], slack=0, quantised=which == "both", backward=False)
+
+
+def mhc(step, streams, width, dtype="bfloat16"):
+    logits, x = streams * (streams + 2), Operand((None, streams, width), dtype)
+    weight = Operand((logits, streams * width), "float32", (streams * width) ** -0.5 / 4)
+    parameters = [weight, Operand((3,), "float32", 1 / 4), Operand((logits,), "float32", 1 / 4)]
+    line, matrix = Operand((None, streams), "float32"), Operand((None, streams, streams), dtype)
+    variables = {
+        "hyper_connect": [x, *parameters],
+        "coefficients": [x, *parameters],
+        "aggregate": [x, line],
+        "combine": [x, Operand((None, width), dtype), line, matrix, Operand((width,), "float32")],
+        "sinkhorn": [matrix],
+    }
+
+    def run(on, first, *rest, backend):
+        layer = [lambda gathered: gathered] if step == "hyper_connect" else []
+        spec = [] if step in ("aggregate", "combine") else [_MHC]
+        out = getattr(on.mhc, step)(first, *layer, *rest, *spec, backend=backend)
+        return out if step == "coefficients" else [out]
+
+    return Call(run, variables[step], slack=3e-2)

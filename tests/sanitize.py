@@ -1,0 +1,150 @@
+"""Runs every kernel on awkward shapes under `compute-sanitizer`: `python -m tests.sanitize`.
+
+Each tool, framework and part has its own process. It fails on any error, and if a kernel was never launched.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+from shared_specs import RopeSpec, mrope_axes
+from tests import launches
+from tests.machine import ROOT
+
+TOOLS = {"memcheck": ["--padding", "1024"], "racecheck": []}
+# A caching allocator would hide an overrun inside its own large block.
+_ENVIRONMENT = {
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+    "XLA_FLAGS": "--xla_gpu_autotune_level=0",
+}
+
+_DEEPSEEK = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
+_ODD = RopeSpec(6, placement="trailing")
+_AXES = RopeSpec(24, pairing="half_to_adjacent", axes=mrope_axes([2, 5, 5], "interleaved"))
+
+# Each row holds a call and its number of tokens.
+PARTS = {
+    "rotation": [
+        (launches.rotation(_DEEPSEEK, [(4, None, 12, 192)], layout="bshd"), 1),
+        (launches.rotation(_ODD, [(None, 7, 13), (None, 3, 11)], "float16"), 37),
+        (launches.rotation(_AXES, [(2, 5, None, 40)], "float32", "bhsd"), 19),
+        (launches.tables("apply_cos_sin", (None, 5, 96), (None, 48), rotary_dim=96), 37),
+        (launches.tables("apply_cos_sin", (None, 3, 26), (3, 20), rotary_dim=20, pairing="adjacent"), 19),
+        (launches.tables("apply_angles", (None, 3, 80), (5, 36), "float32", rotary_dim=72), 37),
+    ],
+    "fused": [
+        (launches.norm(RopeSpec(48), [(None, 7, 96)]), 37),
+        (launches.norm(_AXES, [(None, 3, 42)], "float32"), 131),
+        (launches.split_kv(_DEEPSEEK, 7, 224, 96), 37),
+        (launches.split_kv(_ODD, 3, 12, 5, "float32"), 19),
+        (launches.project_q(_DEEPSEEK, 3, 192, 72), 131),
+        (launches.project_q(_DEEPSEEK, 3, 192, 72, "float16", quantised=True), 35),
+        (launches.quantize((None, 3, 32)), 37),
+        (launches.quantize((None, 96), "rowwise", "float32"), 45),
+        (launches.quantize((None, 7), "columnwise", "float16"), 70),
+    ],
+    "block": [
+        (launches.mhc("hyper_connect", 4, 352), 131),
+        (launches.mhc("hyper_connect", 3, 7, "float32"), 5),
+    ],
+    "steps": [
+        (launches.mhc("coefficients", 5, 33, "float16"), 37),
+        (launches.mhc("aggregate", 3, 1100), 19),
+        (launches.mhc("combine", 3, 1100), 19),
+        (launches.mhc("sinkhorn", 3, 1, "float32"), 131),
+    ],
+}
+_TORCH_ONLY = {
+    "rotation": [
+        (launches.rotation(_DEEPSEEK, [(None, 12, 192), (None, 1, 64)], inplace=True), 37),
+        (launches.tables("apply_cos_sin", (None, 5, 96), (None, 48), rotary_dim=96, inplace=True), 37),
+        (launches.batch_positions(37), 9),
+        (launches.pack_positions(3, "zigzag"), 4099),
+        (launches.pack_positions(2, "contiguous"), 6),
+    ]
+}
+
+
+def kernels_in_source(framework):
+    files = (ROOT / f"{framework}_rope" / "_kernels").rglob("*.py")
+    return {name for file in files for name in re.findall(r"def ((?:rope|mhc|mxfp8)_\w+)\(", file.read_text())}
+
+
+@contextlib.contextmanager
+def recording(framework):
+    """Collects the names of the kernels that are launched. A profiler cannot run beside the sanitizer."""
+    if framework == "torch":
+        from triton.runtime.jit import KernelInterface as owner
+
+        attribute, name = "__getitem__", lambda kernel: kernel.fn.__name__
+    else:
+        from jax_rope._kernels import launch as owner
+
+        attribute, name = "run", lambda body: body.__name__
+    names, original = set(), getattr(owner, attribute)
+
+    def record(kernel, *arguments):
+        names.add(name(kernel))
+        return original(kernel, *arguments)
+
+    with mock.patch.object(owner, attribute, record):
+        yield names
+
+
+def run_part(framework, part):
+    backend = launches.KERNELS[framework]
+    with recording(framework) as names:
+        for call, tokens in PARTS[part] + (_TORCH_ONLY.get(part, []) if framework == "torch" else []):
+            arrays = [backend.array(each.values(tokens, seed), each.dtype) for seed, each in enumerate(call.operands)]
+            outs = call.both_ways(backend, arrays, lambda out, _: out.detach() if framework == "torch" else out)
+            call.numpy(backend, outs if call.backward or call.quantised else outs[-1:])  # This waits for the device.
+    print("launched:", *sorted(names))
+
+
+def _sanitized(tool, framework, part):
+    # The frameworks probe the driver with calls that may fail.
+    options = ["--tool", tool, *TOOLS[tool], "--report-api-errors", "no", "--error-exitcode", "1", "--print-limit", "5"]
+    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.sanitize", "--bare", framework, part]
+    start, environment = time.monotonic(), {**os.environ, **_ENVIRONMENT}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)
+    launched = re.search(r"^launched:(.*)", done.stdout, re.MULTILINE)
+    clean = bool(done.returncode == 0 and launched and summary and summary[1] == "0")
+    line = (
+        f"{tool:9} {framework:5} {part:8} {time.monotonic() - start:4.0f} s  {summary[0] if summary else 'no summary'}"
+    )
+    print(line if clean else f"{line}  FAILED\n{done.stdout[:1500]}\n{done.stderr[-1000:]}", flush=True)
+    return clean, set(launched[1].split() if launched else ())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, choices in (("--tools", TOOLS), ("--frameworks", launches.KERNELS), ("--parts", PARTS)):
+        parser.add_argument(option, nargs="+", choices=list(choices), default=list(choices))
+    parser.add_argument("--bare", nargs=2, metavar=("FRAMEWORK", "PART"), help="run one part here, with no sanitizer")
+    options = parser.parse_args()
+    if options.bare:
+        run_part(*options.bare)
+        return 0
+    jobs = list(itertools.product(options.tools, options.frameworks, options.parts))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = dict(zip(jobs, pool.map(lambda job: _sanitized(*job), jobs), strict=True))
+    passed = all(clean for clean, _ in results.values())
+    for tool, framework in itertools.product(options.tools, options.frameworks):
+        launched = set().union(*(results[tool, framework, part][1] for part in options.parts))
+        missing = kernels_in_source(framework) - launched if set(options.parts) == set(PARTS) else set()
+        print(f"{tool}, {framework}: {len(launched)} kernels", *(f"MISSING {name}" for name in sorted(missing)))
+        passed &= not missing
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
