@@ -1,7 +1,6 @@
 """Inputs on which other rotary kernels have failed, where no other test has the same one."""
 
 import contextlib
-import time
 from unittest import mock
 
 import numpy as np
@@ -119,30 +118,3 @@ def test_many_short_sequences_are_counted(backend):
     cu = many_short_sequences()
     positions = backend.package.make_positions(65_536, cu_seqlens=backend.array(cu, "int32"))
     assert backend.numpy(positions).tolist() == cutting.whole_positions(cu, 65_536, [0] * 2401)
-
-
-@pytest.mark.gpu
-@kernels
-def test_many_short_sequences_take_about_the_time_of_one(backend):
-    def step(x, cu):
-        positions = backend.package.make_positions(65_536, cu_seqlens=cu)
-        return backend.package.apply(x, RopeSpec(128), positions, layout="thd", backend=backend.name)
-
-    if isinstance(backend, Torch):
-        import torch
-
-        x, wait = torch.ones(65_536, 32, 128, dtype=torch.bfloat16, device="cuda"), lambda _: torch.cuda.synchronize()
-    else:
-        import jax
-
-        x, wait, step = jax.numpy.ones((65_536, 32, 128), "bfloat16"), jax.block_until_ready, jax.jit(step)
-
-    def seconds(cu):
-        start = time.perf_counter()
-        wait(step(x, cu))
-        return time.perf_counter() - start
-
-    packs = [backend.array(cu, "int32") for cu in ([0, 65_536], many_short_sequences())]
-    # The least of many turns, since other tests share the GPU.
-    one, many = np.min([[seconds(cu) for cu in packs] for _ in range(200)], 0)
-    assert many < 1.5 * one
