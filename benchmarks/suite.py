@@ -70,9 +70,6 @@ SUITE = (
         )
         for which, target in ((None, None), ("rowwise", 1.15), ("both", None))
     ),
-    Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
-    Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
-    Benchmark("mHC", "16 tokens of 4 x 4096", partial(mhc.block, 16, 4096, (None, None)), memory=True),
     *(
         Benchmark("Sweep", name, partial(sweep.large, options), memory="tokens" in name)
         for name, options in sweep.CASES.items()
@@ -106,4 +103,7 @@ SUITE = (
     _step("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
     _step("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
     _step("Megatron GPT training", models.megatron_training, 8, 1024),
+    Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
+    Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
+    Benchmark("mHC", "16 tokens of 4 x 4096", partial(mhc.block, 16, 4096, (None, None)), memory=True),
 )
