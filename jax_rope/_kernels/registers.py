@@ -175,13 +175,6 @@ class Tile:
 
         write(ref, value)
 
-    def load_joined(self, ref: Any, first: int) -> jax.Array:
-        """From `ref` with its heads joined into one."""
-        return self.load(ref.reshape(ref.shape[0], 1, -1).at[:, :, first : first + self.channels])
-
-    def barrier(self) -> None:
-        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
-
     def zeros(self) -> jax.Array:
         return self._cast(jnp.zeros(self.shape, jnp.float32))
 
@@ -261,12 +254,6 @@ class InterpretedTile(Tile):
 
     def store_column_sums(self, ref: Any, value: jax.Array) -> None:
         ref[...] = value.reshape(self.warps, -1, self.channels).sum(1)
-
-    def load_joined(self, ref: Any, first: int) -> jax.Array:
-        return ref[...].reshape(ref.shape[0], 1, -1)[:, :, first : first + self.channels]
-
-    def barrier(self) -> None:
-        """There is only one thread."""
 
     def iota(self, dim: int) -> jax.Array:
         return jax.lax.broadcasted_iota(jnp.int32, self.shape, dim)

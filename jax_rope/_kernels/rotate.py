@@ -11,18 +11,12 @@ from jax.experimental import pallas as pl
 from jax_rope import _maths
 from jax_rope._kernels import factors, launch, walk
 from jax_rope._kernels.registers import tile_type
-from jax_rope._kernels.tiling import SECTOR, Tiling, Tuning, choose_tiling, pairs_per_vector, runs
+from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, pairs_per_vector, runs
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
 
 _BLOCKS_PER_TURN = 32  # of the smallest member. Rounding the others' shares up then idles few blocks.
-
-
-def _is_staged(x: Any, rotation: Rotation, tuning: Tuning) -> bool:
-    """Whether the pieces of a head would end inside sectors, which makes memory take each such sector twice."""
-    run = rotation.pairs * (1 + rotation.writes_adjacent)
-    return tuning.stages and bool(math.gcd(run, x.shape[-1]) * x.dtype.itemsize % SECTOR)
 
 
 def _rotate_block(
@@ -49,7 +43,7 @@ def _rotate_block(
     for first, size in runs(width - 2 * rotation.pairs):
         tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept))
         pieces.append(walk.Piece(tile, kept + first, load(tile, kept + first)))
-    (block.store_staged if _is_staged(x, rotation, tuning) else block.store)(out, pieces)
+    block.store(out, pieces)
 
 
 def rotate(
@@ -83,9 +77,6 @@ def rotate(
             )
             slot -= share
 
-    types = [
-        ((*x.shape[:-2], 1, math.prod(x.shape[-2:])) if _is_staged(x, rotation, tuning) else x.shape, x.dtype)
-        for x, _ in merged
-    ]
+    types = [(x.shape, x.dtype) for x, _ in merged]
     outs = iter(launch.run(rope_rotate, (merged, table), types, turns * sum(shares), interpret))
     return [next(outs).reshape(x.shape) if x.size else x for x in xs]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from shared_specs._rotation import Rotation
 
-SECTOR = 32  # the bytes that memory moves at once
 WARP = 32
 THREADS = 128  # One warpgroup runs a block.
 MAX_WIDTH = 8192  # A block holds whole heads in registers.
@@ -21,7 +20,6 @@ class Tuning:
     block_bytes: int = 4096
     vector_bytes: int = 16
     max_heads: int = 64
-    stages: bool = True
     steps: int = 1  # how many blocks a program takes in turn
 
     @classmethod
