@@ -47,7 +47,7 @@ def rotations(config):
 
     for module in model.modules():
         if "Attention" in type(module).__name__:
-            rewrite = _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording)
+            rewrite = _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording, lambda it, _: it.__code__)
             _rebinding.install(module, rewrite.subclass or type(module))
             module.register_forward_pre_hook(lambda module, _: layer.append(module))
         elif "Rotary" in type(module).__name__:

@@ -51,8 +51,9 @@ def model(request):
 
 @pytest.fixture
 def kernels():
+    """The names of those that rotated."""
     with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
-        yield lambda: [call.args[0].kernel.fn.__name__ for call in spy.call_args_list]
+        yield lambda: [call.args[0].kernel.fn.__name__ for call in spy.call_args_list if call.args[0].key]
 
 
 def step(model, forward=None, ids=IDS, autocast=False):
