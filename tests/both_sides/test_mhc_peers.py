@@ -1,6 +1,7 @@
 """Each preset of `MhcSpec` against its peer's real code, and the Megatron patch's mHC functions."""
 
 import functools
+import inspect
 import sys
 from unittest import mock
 
@@ -36,13 +37,13 @@ def deepseek_v4(x, layer, weight, alpha, bias):
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4DecoderLayer, DeepseekV4HyperConnection
 
     module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=32))
-    decoder = mock.Mock(input_layernorm=lambda y: y, self_attn=lambda y, **_: (layer(y), None))
+    decoder = mock.Mock(input_layernorm=lambda y: y, self_attn=lambda hidden_states, **_: (layer(hidden_states), None))
     decoder.attn_hc = functools.partial(
         torch.func.functional_call, module, {"fn": weight, "scale": alpha, "base": bias}
     )
     decoder.ffn_hc.side_effect = StopIteration
     with pytest.raises(StopIteration):
-        DeepseekV4DecoderLayer.forward(decoder, x)
+        inspect.unwrap(DeepseekV4DecoderLayer.forward)(decoder, x)
     return decoder.ffn_hc.call_args.args[0]
 
 
