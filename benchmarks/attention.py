@@ -21,8 +21,8 @@ _TOLERANCE = 0.03  # of each result's norm
 def _attend(q: Any, k: Any, v: Any) -> Any:
     if not isinstance(q, torch.Tensor):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-    heads_first = [each.transpose(1, 2) for each in (q, k, v)]
-    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+    q, k, v = [each.transpose(1, 2) for each in (q, k, v)]
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2)
 
 
@@ -42,7 +42,7 @@ def block(case: str, framework: str, packed: bool) -> list[Contender]:
         return functools.partial(_block, lambda xs, at: package.apply(xs, work.spec, at, backend=backend), len(counts))
 
     def plain(xp: Any) -> Callable[..., Any]:
-        return functools.partial(_block, lambda xs, *tables: peers.textbook(xs, *tables, work.spec, xp), len(counts))
+        return functools.partial(_block, lambda xs, cos, sin: peers.textbook(xs, cos, sin, work.spec, xp), len(counts))
 
     ins, tables = [noise(_BATCH, _LENGTH, _HIDDEN), *weights], peers.cos_sin(work)
     passes = Passes(ins, ours(torch_rope, "torch"), work.sources, backward=True, forward=True)

@@ -72,7 +72,11 @@ def graphed(call: Callable[[], Any], count: int) -> Callable[[], Any]:
     with torch.cuda.graph(graph):
         for _ in range(count):
             call()
-    return lambda call=call: graph.replay()  # The graph reads the tensors that `call` holds.
+
+    def replay(held: Any = call) -> None:  # The graph reads the tensors that `call` holds.
+        graph.replay()
+
+    return replay
 
 
 def peak_megabytes(call: Any) -> int:
