@@ -81,7 +81,7 @@ def assert_close(actual, expected):
     """An element on the edge between two MXFP8 codes may take either."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
-        assert np.mean(~np.isclose(got, want, rtol=0, atol=5e-5 * np.abs(want).max())) < 1e-3
+        assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
 
 
 @contextlib.contextmanager

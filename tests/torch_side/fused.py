@@ -85,5 +85,5 @@ def assert_close(actual, expected):
     """An element on the edge between two MXFP8 codes may take either."""
     for got, want in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        tolerance = 5e-5 if want.dtype == torch.float32 else 1e-2
+        tolerance = 2e-5 if want.dtype == torch.float32 else 1e-2
         assert (got - want).float().norm() <= tolerance * want.float().norm()
