@@ -42,9 +42,9 @@ def _liger(x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.
 def block(tokens: int, width: int, targets: Sequence[float | None]) -> list[Contender]:
     x = noise(tokens, _STREAMS, width)
     ins = [x, noise(_LOGITS, _STREAMS * width).float() / width**0.5, noise(3).float() / 8 + 0.5, noise(_LOGITS).float()]
-    passes = Passes(ins, functools.partial(_ours, torch_rope, "torch"), (), backward=True, forward=True)
-    liger = functools.partial(_ours, torch_rope, "torch")
-    as_liger = Passes(ins, liger, [torch_rope.MhcSpec.liger()], backward=True, forward=True)
+    exact = functools.partial(_ours, torch_rope, "torch")
+    passes = Passes(ins, exact, (), backward=True, forward=True)
+    as_liger = Passes(ins, exact, [torch_rope.MhcSpec.liger()], backward=True, forward=True)
     return [
         Contender("copy", x.neg, None),
         passes.in_torch("torch_rope", functools.partial(_ours, torch_rope, "triton"), (), _OURS, targets[0]),

@@ -15,9 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_rope import _dispatch, _lowering, _sharding
+from jax_rope._sharding import Arrays
 from shared_specs._backends import Obstacle
-
-Arrays = Sequence[jax.Array]
 
 _step_p = Primitive("rope_fused")
 _step_p.multiple_results = True
