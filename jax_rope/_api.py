@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _arguments, _dispatch, _primitive
+from jax_rope import _arguments, _dispatch, _primitive, _slices
 from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._rotation import Rotation, decode
@@ -41,7 +41,7 @@ def apply(
         Arrays with the structure, shapes and dtypes of `x`.
     """
     members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, inverse, backend)
-    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, (), rotation, layout, backend)))
+    return cast(_Arrays, _checks.repack(x, _rotate(members, positions, (), rotation, layout, backend)))
 
 
 def apply_cos_sin(
@@ -125,12 +125,12 @@ def _by_tables(
     _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
     return cast(
         _Arrays,
-        _checks.repack(x, rotate_checked(members, _arguments.split(rows), tables, decode(key), layout, backend)),
+        _checks.repack(x, _rotate(members, _arguments.split(rows), tables, decode(key), layout, backend)),
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def rotate_checked(
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=_slices.INLINE)
+def _rotate(
     members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:
     """`given` is the positions, the rows or None."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_rope import _dispatch, _lowering, _sharding
+from jax_rope import _dispatch, _lowering, _sharding, _slices
 from jax_rope._sharding import Arrays
 from shared_specs._backends import Obstacle
 
@@ -30,6 +30,10 @@ class Step:
     def kernel(self, *operands: Any, **options: Any) -> Arrays:
         """It also takes `interpret`. No operand is empty."""
         raise NotImplementedError
+
+    def sliceable(self) -> Sequence[int]:
+        """The numbers of the operands' leaves that `kernel` also takes as `Sliced`."""
+        return ()
 
     def obstacle(self, *operands: Any, **options: Any) -> Obstacle | None:
         return None
@@ -81,7 +85,7 @@ _differentiable.defvjp(_forward, lambda step, backend, saved, grads: tuple(step.
 
 
 def _portable(step: Step, tree: Any, *leaves: Any) -> list[jax.Array]:
-    return list(step.portable(*tree.unflatten(leaves)))
+    return list(step.portable(*tree.unflatten(map(_slices.copied, leaves))))
 
 
 def _kernel(step: Step, tree: Any, *leaves: Any, interpret: bool = False) -> list[jax.Array]:
@@ -115,6 +119,9 @@ class _Mapped(Step):
     def kernel(self, *operands: Any, interpret: bool) -> Arrays:
         return jax.vmap(functools.partial(self.step.kernel, interpret=interpret))(*operands)
 
+    def sliceable(self) -> Sequence[int]:
+        return self.step.sliceable()
+
     def obstacle(self, *operands: Any) -> Obstacle | None:
         return self.step.obstacle(*_unmapped(operands))
 
@@ -141,7 +148,7 @@ def _batch(axis: Any, leaves: Arrays, dims: Sequence[int | None], *, step: Step,
     return outs, [0] * len(outs)
 
 
-def _lower(ctx: Any, *values: Any, platform: str, step: Step, tree: Any, backend: str) -> Any:
+def _lower(ctx: Any, *values: Any, platform: str, windows: Any, step: Step, tree: Any, backend: str) -> Any:
     avals = tree.unflatten(ctx.avals_in)
     obstacle = (
         _dispatch.device_obstacle(platform)
@@ -150,17 +157,21 @@ def _lower(ctx: Any, *values: Any, platform: str, step: Step, tree: Any, backend
         or _dispatch.mesh_obstacle(ctx.avals_in[0])
     )
     chosen = _lowering.uses_kernel(ctx, obstacle, backend)
-    run: Callable[..., Arrays] = functools.partial(_kernel if chosen else _portable, step, tree)
+
+    def local(*leaves: Any) -> Arrays:
+        return (_kernel if chosen else _portable)(step, tree, *_slices.through(windows, leaves))
+
+    run: Callable[..., Arrays] = local
     if chosen and not _lowering.is_local(ctx):
         labels, out_labels = step.labels(*avals)
-        run = _sharding.partitioned(run, jax.tree.leaves(labels), out_labels)
+        run = _sharding.partitioned(local, jax.tree.leaves(labels), out_labels)
     return mlir.lower_fun(run, multiple_results=True)(_lowering.bare(ctx, chosen), *values)
 
 
 _step_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[_step_p] = _jvp
 batching.fancy_primitive_batchers[_step_p] = _batch
-_lowering.register(_step_p, _lower)
+_lowering.register(_step_p, _lower, lambda *_, step, **__: step.sliceable())
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """What the package's primitives share. Lowering is the first point at which the platform and the mesh are known."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -9,12 +9,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jax_rope import _compat, _dispatch
+from jax_rope import _compat, _dispatch, _slices
 from shared_specs._backends import Obstacle, choose_and_warn
 
 
-def register(primitive: Primitive, lower: Callable[..., Any]) -> None:
-    """`lower` also takes the `platform`. An eager call is compiled, so it comes there too."""
+def register(primitive: Primitive, lower: Callable[..., Any], sliceable: Callable[..., Container[int]]) -> None:
+    """`lower` also takes the `platform`, and the operands' `windows`. An eager call is compiled, so it comes there too.
+
+    `sliceable` takes the abstract operands and the parameters, and gives the operands that may come as `Sliced`.
+    """
 
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(params: tuple[tuple[str, Any], ...], *operands: jax.Array) -> Any:
@@ -24,10 +27,28 @@ def register(primitive: Primitive, lower: Callable[..., Any]) -> None:
         with jax.disable_jit(False):
             return compiled(tuple(params.items()), *operands)
 
+    # A cached rule cannot see what made its operands, and an uncached one would lower a kernel again for every layer.
+    cached = Primitive(f"{primitive.name}_cached")
+    cached.multiple_results = True
+    cached.def_abstract_eval(lambda *_, outs, **__: outs)
+    mlir.register_lowering(cached, lambda ctx, *values, outs, **params: lower(ctx, *values, **params))
+
+    def find_slices(ctx: Any, *values: Any, platform: str, **params: Any) -> Any:
+        looks = params["backend"] != _dispatch.PORTABLE and is_local(ctx) and not _dispatch.device_obstacle(platform)
+        chosen = sliceable(*ctx.avals_in, **params) if looks else ()
+        found = (_slices.source(value) if index in chosen else (value, None) for index, value in enumerate(values))
+        values, windows = zip(*found, strict=True)
+        avals = [
+            aval.update(shape=tuple(value.type.shape)) if window else aval
+            for aval, value, window in zip(ctx.avals_in, values, windows, strict=True)
+        ]
+        bind = functools.partial(cached.bind, outs=tuple(ctx.avals_out), platform=platform, windows=windows, **params)
+        return mlir.lower_fun(bind, multiple_results=True)(ctx.replace(avals_in=avals), *values)
+
     primitive.def_impl(eager)
-    mlir.register_lowering(primitive, functools.partial(lower, platform="another accelerator"))
-    for platform in ("cpu", "tpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform=platform)
+    for platform in (None, "cpu", "tpu", "cuda"):
+        rule = functools.partial(find_slices, platform=platform or "another accelerator")
+        mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
     _compat.require_devices_during_lowering(primitive)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _sharding
+from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _sharding, _slices
 from jax_rope._fusion import Arrays
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
@@ -45,7 +45,7 @@ def rms_norm_apply(
     return cast(_Arrays, _checks.repack(x, _run(members, weights, positions, step, backend)))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4), inline=_slices.INLINE)
 def _run(members: Arrays, weights: Arrays, positions: Any, step: "_RmsNorm", backend: str) -> Arrays:
     sources = _arguments.sources(positions, (), step.rotation, step.layout)
     return [
@@ -69,10 +69,15 @@ class _RmsNorm(_fusion.Step):
         unit = wide / jnp.sqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
         return [_native.rotate_differentiably(unit * gain, sources, table, self.rotation).astype(x.dtype)]
 
-    def kernel(self, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool) -> Arrays:
+    def kernel(
+        self, x: _slices.Heads, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool
+    ) -> Arrays:
         from jax_rope._kernels import norm
 
         return norm.forward(x, weight, sources, table, self.rotation, self.eps, self.zero_centered, interpret)
+
+    def sliceable(self) -> Sequence[int]:
+        return [0] if self.layout.endswith("hd") else []
 
     def obstacle(self, x: Any, *_: Any) -> Obstacle | None:
         return _dispatch.array_obstacle(x, (), self.rotation)
@@ -99,12 +104,21 @@ class _RmsNormBackward(_fusion.Step):
         return list(back(grad))
 
     def kernel(
-        self, grad: jax.Array, x: jax.Array, weight: jax.Array, sources: Sources, table: Frequencies, interpret: bool
+        self,
+        grad: jax.Array,
+        x: _slices.Heads,
+        weight: jax.Array,
+        sources: Sources,
+        table: Frequencies,
+        interpret: bool,
     ) -> Arrays:
         from jax_rope._kernels import norm
 
         of = self.of
         return norm.backward(grad, x, weight, sources, table, of.rotation, of.eps, of.zero_centered, interpret)
+
+    def sliceable(self) -> Sequence[int]:
+        return [1 + index for index in self.of.sliceable()]
 
     def obstacle(self, grad: Any, *operands: Any) -> Obstacle | None:
         return self.of.obstacle(*operands)

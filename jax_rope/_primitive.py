@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_rope import _dispatch, _lowering, _maths, _native, _sharding
+from jax_rope import _dispatch, _lowering, _maths, _native, _sharding, _slices
 from jax_rope._maths import Frequencies
+from jax_rope._slices import Heads
 from jax_rope._sources import Positions, Sources
 from shared_specs._rotation import Rotation
 
@@ -38,7 +39,7 @@ def rotate(xs: _Arrays, sources: Sources, rotation: Rotation, backend: str) -> l
 
 
 def _kernel(
-    xs: _Arrays, sources: Sources, table: Frequencies, rotation: Rotation, interpret: bool = False
+    xs: Sequence[Heads], sources: Sources, table: Frequencies, rotation: Rotation, interpret: bool = False
 ) -> list[jax.Array]:
     from jax_rope._kernels import rotate as kernel  # Slow to import, and impossible on an old JAX.
 
@@ -135,13 +136,21 @@ def _with_stacked_rows(sources: Sources) -> Sources:
     return Sources(tables, Positions(jnp.where((rows >= 0) & (rows < count), moved, -1)))
 
 
-def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotation, backend: str) -> Any:
+def _sliceable(*operands: Any, count: int, rotation: Rotation, backend: str) -> range:
+    """The members, if their heads come last."""
+    return range(count if Sources.of(operands[count:], rotation).token_shape[-1] == 1 else 0)
+
+
+def _lower(ctx: Any, *operands: Any, platform: str, windows: Any, count: int, rotation: Rotation, backend: str) -> Any:
     tables = ctx.avals_in[count : count + rotation.tables]
     obstacles = [_dispatch.obstacle(member, tables, rotation, platform) for member in ctx.avals_in[:count]]
     chosen = [_lowering.uses_kernel(ctx, obstacle, backend) for obstacle in obstacles]
 
     def run(*operands: jax.Array) -> list[jax.Array]:
-        sources = Sources.of(operands[count:], rotation)
+        members, sources = _slices.through(windows, operands)[:count], Sources.of(operands[count:], rotation)
+
+        def portable(x: jax.Array) -> jax.Array:
+            return _native.rotate(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
 
         def fused(xs: _Arrays) -> list[jax.Array]:
             table = _maths.frequencies(rotation, sources, jnp.float32)
@@ -151,11 +160,8 @@ def _lower(ctx: Any, *operands: Any, platform: str, count: int, rotation: Rotati
             # Members may be sharded differently, and then each needs its own share of the sources.
             return [_sharding.on_each_shard(kernel, x, sources, table) for x in xs]
 
-        pairs = zip(_on_chosen(fused, operands[:count], chosen), chosen, strict=True)
-        return [
-            x if done else _native.rotate(x, sources, _maths.frequencies(rotation, sources, x.dtype), rotation)
-            for x, done in pairs
-        ]
+        pairs = zip(_on_chosen(fused, members, chosen), chosen, strict=True)
+        return [x if done else portable(_slices.copied(x)) for x, done in pairs]
 
     return mlir.lower_fun(run, multiple_results=True)(_lowering.bare(ctx, any(chosen)), *operands)
 
@@ -164,4 +170,4 @@ _rotate_p.def_abstract_eval(lambda *operands, count, **_: operands[:count])
 ad.primitive_jvps[_rotate_p] = _jvp
 ad.primitive_transposes[_rotate_p] = _transpose
 batching.fancy_primitive_batchers[_rotate_p] = _batch
-_lowering.register(_rotate_p, _lower)
+_lowering.register(_rotate_p, _lower, _sliceable)

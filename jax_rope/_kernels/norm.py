@@ -15,6 +15,7 @@ from jax_rope import _maths
 from jax_rope._kernels import factors, launch, tiling, walk
 from jax_rope._kernels.registers import tile_type
 from jax_rope._maths import Frequencies
+from jax_rope._slices import Heads, window_of
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
 
@@ -26,7 +27,7 @@ class _Heads:
 
     def __init__(self, x: Any, sources: Sources, rotation: Rotation, tuning: tiling.Tuning, interpret: bool) -> None:
         self.width, self._rotation, itemsize = x.shape[-1], rotation, x.dtype.itemsize
-        self.tiling = tiling.choose_tiling(x.shape, sources.token_shape, itemsize, False, tuning)
+        self.tiling = tiling.choose_tiling(x.shape, sources.token_shape, itemsize, False, tuning, window_of(x))
         kept, rows = rotation.kept_start(), math.prod(self.tiling.block)
         lanes = min(tiling.WARP, tiling.THREADS // math.gcd(rows, tiling.THREADS))
         make_tile = functools.partial(tile_type(interpret).on_lanes, self.tiling, lanes)
@@ -77,7 +78,7 @@ def _total(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def forward(
-    x: jax.Array,
+    x: Heads,
     weight: jax.Array,
     sources: Sources,
     table: Frequencies,
@@ -103,7 +104,7 @@ def forward(
 
 def backward(
     grad: jax.Array,
-    x: jax.Array,
+    x: Heads,
     weight: jax.Array,
     sources: Sources,
     table: Frequencies,

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from jax_rope import _maths
+from jax_rope import _maths, _slices
 from jax_rope._kernels import factors, launch, walk
 from jax_rope._kernels.registers import tile_type
 from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, pairs_per_vector, runs
@@ -47,7 +47,7 @@ def _rotate_block(
 
 
 def rotate(
-    xs: Sequence[jax.Array],
+    xs: Sequence[_slices.Heads],
     sources: Sources,
     table: Frequencies,
     rotation: Rotation,
@@ -58,9 +58,12 @@ def rotate(
     """Rotates all of `xs` in one launch."""
     members, tuning = [x for x in xs if x.size], tuning or Tuning.of(rotation)
     if not members:
-        return list(xs)
+        return list(map(_slices.copied, xs))
     picks_rows = bool(sources.tables and sources.positions)
-    tilings = [choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning) for x in members]
+    tilings = [
+        choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning, _slices.window_of(x))
+        for x in members
+    ]
     merged = [
         (walk.merged(x, each), walk.merged_sources(sources, each)) for x, each in zip(members, tilings, strict=True)
     ]
@@ -79,4 +82,4 @@ def rotate(
 
     types = [(x.shape, x.dtype) for x, _ in merged]
     outs = iter(launch.run(rope_rotate, (merged, table), types, turns * sum(shares), interpret))
-    return [next(outs).reshape(x.shape) if x.size else x for x in xs]
+    return [next(outs).reshape(x.shape) if x.size else _slices.copied(x) for x in xs]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jax_rope._slices import Window
 from shared_specs._rotation import Rotation
 
 WARP = 32
@@ -87,23 +88,31 @@ def _merge(shape: Sequence[int], position_shape: Sequence[int]) -> list[tuple[in
 
 
 def choose_tiling(
-    x_shape: Sequence[int], position_shape: Sequence[int], itemsize: int, picks_rows: bool, tuning: Tuning
+    x_shape: Sequence[int],
+    position_shape: Sequence[int],
+    itemsize: int,
+    picks_rows: bool,
+    tuning: Tuning,
+    window: Window | None = None,
 ) -> Tiling:
+    """With a `window`, the heads stay last, and a block's heads are neighbours in the wider array too."""
     dims = _merge(x_shape[:-1], position_shape)
+    if window and dims[-1][1]:
+        dims.append((1, False))
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
-    width = x_shape[-1]
+    width, (_, run, total) = x_shape[-1], window or Window(0, heads, heads)
     rows = max(1, tuning.block_bytes // (width * itemsize))
     most_heads = min(rows, tuning.max_heads if tokens_first else 4)
     # Offsets inside a block are 32-bit.
     if not tokens_first:
         most_heads = max(1, min(most_heads, 2**31 // (tokens * width)))
-    block_heads = max(size for size in range(1, most_heads + 1) if heads % size == 0)
+    block_heads = max(size for size in range(1, most_heads + 1) if run % size == 0)
     # The power of two that comes nearest to filling the block.
     block_tokens = 1 << (min(tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
     if picks_rows:
         block_tokens = min(block_tokens, MAX_PICKED_ROWS)
-    if tokens_first and block_tokens * heads * width > 2**31:
+    if tokens_first and block_tokens * (heads // run * total) * width > 2**31:
         block_tokens = 1
     block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
     return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block)

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from jax_rope._kernels.registers import Tile
 from jax_rope._kernels.tiling import Tiling
+from jax_rope._slices import Heads, Sliced
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
 
@@ -50,7 +51,11 @@ class Block:
         self.tokens = [index for index, varies in zip(self.at, tiling.varies, strict=True) if varies]
 
     def loader(self, ref: Any) -> Load:
-        return lambda tile, first: tile.load(ref.at[(*self.at, pl.ds(first, tile.channels))])
+        at = self.at
+        if isinstance(ref, Sliced):
+            run, head = divide(at[-1].start, ref.window.size)
+            ref, at = ref.array, [*at[:-1], pl.ds(run * ref.window.total + ref.window.first + head, at[-1].size)]
+        return lambda tile, first: tile.load(ref.at[(*at, pl.ds(first, tile.channels))])
 
     def store(self, ref: Any, pieces: Sequence[Piece]) -> None:
         """Store last, which puts every load in flight at once: the compiler cannot move a load above a store."""
@@ -83,8 +88,8 @@ def pairs(rotation: Rotation, width: int) -> tuple[Pairs, Pairs]:
     return Pairs(start, rotation.pairs, rotation.reads_adjacent), Pairs(start, rotation.pairs, rotation.writes_adjacent)
 
 
-def merged(x: jax.Array, tiling: Tiling) -> jax.Array:
-    return x.reshape(*tiling.shape, x.shape[-1])
+def merged(x: Heads, tiling: Tiling) -> Heads:
+    return jax.tree.map(lambda array: array.reshape(*tiling.shape[:-1], -1, x.shape[-1]), x)
 
 
 def merged_sources(sources: Sources, tiling: Tiling) -> Sources:

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _primitive
+from jax_rope import _dispatch, _fusion, _native, _primitive, _slices
 from shared_specs import ContextParallel, RopeSpec, reference
 from tests.backends import assert_promise, noise, transposed
 
@@ -44,6 +44,24 @@ def place(mesh, values, spec):
 
 def collectives(compiled):
     return re.findall(r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter", compiled.as_text())
+
+
+@contextlib.contextmanager
+def xla_as_kernels():
+    """A CPU cannot run the kernels, so XLA computes each shard and all the partitioning around it is real."""
+
+    def rotate(xs, *rest, rotation):
+        return [_native.rotate(_slices.copied(x), *rest, rotation) for x in xs]
+
+    with (
+        mock.patch.object(_dispatch, "device_obstacle", lambda platform: None),
+        mock.patch.object(_fusion, "_kernel", _fusion._portable),
+        mock.patch.object(_primitive, "_kernel", rotate),
+    ):
+        try:
+            yield
+        finally:
+            jax.clear_caches()
 
 
 @contextlib.contextmanager

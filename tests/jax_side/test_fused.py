@@ -13,7 +13,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _dispatch, _fusion, _native, _primitive
 from jax_rope.nnx import HyperConnection
 from shared_specs import RopeSpec, UnsupportedError, reference
 from shared_specs._cases import CASES
@@ -29,16 +28,9 @@ BACKEND = "pallas" if GPU else "auto"
 
 
 @pytest.fixture(params=["xla", "pallas"])
-def backend(request, monkeypatch):
-    """A CPU cannot run the kernels, so XLA computes each shard and all the partitioning around it is real."""
-    monkeypatch.setattr(_dispatch, "device_obstacle", lambda platform: None)
-    monkeypatch.setattr(_fusion, "_kernel", _fusion._portable)
-    monkeypatch.setattr(
-        _primitive, "_kernel", lambda xs, *rest, rotation: [_native.rotate(x, *rest, rotation) for x in xs]
-    )
-    with jax.default_device(jax.devices("cpu")[0]):
+def backend(request):
+    with meshes.xla_as_kernels(), jax.default_device(jax.devices("cpu")[0]):
         yield request.param
-    jax.clear_caches()
 
 
 @operations

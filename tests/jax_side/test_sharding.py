@@ -8,7 +8,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _dispatch, _native, _primitive
 from shared_specs import ContextParallel, UnsupportedError, reference
 from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
@@ -25,14 +24,9 @@ def cpu_mesh(*axis_types):
 
 
 @pytest.fixture(params=["xla", "pallas"])
-def backend(request, monkeypatch):
-    """A CPU cannot run the kernel, so XLA computes each shard and all the partitioning around it is real."""
-    monkeypatch.setattr(_dispatch, "device_obstacle", lambda platform: None)
-    monkeypatch.setattr(
-        _primitive, "_kernel", lambda xs, *rest, rotation: [_native.rotate(x, *rest, rotation) for x in xs]
-    )
-    yield request.param
-    jax.clear_caches()
+def backend(request):
+    with meshes.xla_as_kernels():
+        yield request.param
 
 
 @pytest.mark.parametrize("name", meshes.POSITIONS)

@@ -1,0 +1,142 @@
+"""Slices of a packed QKV reach the kernels without a copy."""
+
+import contextlib
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_rope
+from jax_rope import _arguments, _fusion, _maths, _norm, _primitive, _slices
+from jax_rope._slices import Sliced, Window
+from shared_specs import RopeSpec, _checks, reference
+from shared_specs._rotation import decode
+from tests.backends import assert_promise, noise
+from tests.jax_side import meshes
+from tests.jax_side.fused import assert_close
+from tests.jax_side.test_core import lower_for_cuda
+from tests.machine import GPU
+
+SPEC, POSITIONS = RopeSpec(8), np.arange(5, dtype=np.int32) * 999
+QKV, WEIGHT = noise(2, 5, 12, 16), noise(16, seed=1)
+
+
+def _heads(x):
+    return x.reshape(2, 5, -1, 16)
+
+
+CUTS = {
+    "heads": (lambda qkv: qkv[:, :, 6:9], Window(6, 3, 12)),
+    "channels of a projection": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 32:128]), Window(2, 6, 12)),
+    "one of three": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 1], Window(4, 4, 12)),
+    "one head": (lambda qkv: qkv[:, :, 10:11], Window(10, 1, 12)),
+    "Megatron's groups": (lambda qkv: _heads(qkv.reshape(2, 5, 2, 6, 16)[:, :, :, :4]), Window(0, 4, 6)),
+    "GPT-NeoX's thirds": (lambda qkv: qkv.reshape(2, 5, 4, 48)[..., 16:32], Window(1, 1, 3)),
+    "two dimensions": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 2, 1:3], Window(9, 2, 12)),
+    "a slice of a slice": (lambda qkv: qkv[:, :, 1:9][:, :, 4:], Window(5, 4, 12)),
+    "a slice of groups": (lambda qkv: _heads(qkv[:, :, :8].reshape(2, 5, 2, 4, 16)[..., 1:3, :]), Window(1, 2, 4)),
+    "every other head": (lambda qkv: jax.lax.slice_in_dim(jnp.asarray(qkv), 0, 12, 2, 2), None),
+    "part of a head": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 8:], None),
+    "across heads": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 8:40]), None),
+    "batch rows": (lambda qkv: qkv.reshape(4, 5, 6, 16)[1:3], None),
+}
+cuts = pytest.mark.parametrize("name", CUTS)
+
+
+def rotate(x, backend, positions=POSITIONS):
+    return jax_rope.apply(x, SPEC, positions, backend=backend)
+
+
+def normalise(x, backend):
+    return jax_rope.rms_norm_apply(x, WEIGHT, SPEC, POSITIONS, backend=backend)
+
+
+def both_ways(call, cut, backend):
+    def run(qkv):
+        out, back = jax.vjp(lambda qkv: call(cut(qkv), backend), qkv)
+        return out, back(jnp.cos(jnp.arange(out.size)).reshape(out.shape))
+
+    return run
+
+
+def windows_in(function, *arguments):
+    """The window of each kernel's sliced operands, in the order of lowering."""
+    jax.clear_caches()
+    with (
+        mock.patch.object(_primitive, "_kernel", wraps=_primitive._kernel) as rotation,
+        mock.patch.object(_fusion, "_kernel", wraps=_fusion._kernel) as step,
+    ):
+        assert "mosaic_gpu_v2" in lower_for_cuda(function, *arguments)
+    operands = [x for call in rotation.call_args_list for x in call.args[0]]
+    operands += [x for call in step.call_args_list for x in call.args]
+    return [x.window for x in operands if isinstance(x, Sliced)]
+
+
+@pytest.mark.mosaic
+@cuts
+def test_the_kernels_are_given_the_packed_array(name):
+    cut, window = CUTS[name]
+    assert windows_in(both_ways(rotate, cut, "pallas"), QKV) == [window] * bool(window)
+    assert windows_in(both_ways(normalise, cut, "pallas"), QKV) == [window, window] * bool(window)
+
+
+@pytest.mark.mosaic
+def test_split_vmap_checkpoint_and_shard_map_keep_the_windows():
+    def block(qkv, positions=POSITIONS):
+        q, k, v = map(_heads, jnp.split(qkv.reshape(2, 5, -1), [128, 160], -1))
+        return rotate(q, "pallas", positions), normalise(k, "pallas"), v
+
+    def looped(qkv):
+        return jax.lax.map(jax.checkpoint(block), qkv)
+
+    mesh = meshes.make_mesh(jax.devices("cpu"), AxisType.Auto)
+    sharded = jax.shard_map(block, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    stacked = np.stack([QKV, QKV])
+    for function, qkv in [(block, QKV), (jax.vmap(block), stacked), (looped, stacked), (sharded, np.vstack(stacked))]:
+        assert windows_in(function, qkv) == [Window(0, 8, 12), Window(8, 2, 12)]
+
+
+@pytest.mark.mosaic
+def test_a_kernel_is_lowered_once_for_all_layers():
+    assert len(windows_in(lambda qkv: [rotate((qkv * layer)[:, :, :8], "pallas") for layer in range(4)], QKV)) == 1
+
+
+@pytest.mark.mosaic
+def test_a_sliver_or_a_layout_with_tokens_last_is_left_to_xla():
+    assert not windows_in(lambda x: rotate(x[:, -1:], "pallas", [7]), noise(2, 300, 2, 16))
+    assert not windows_in(lambda x: jax_rope.apply(x[:, :, 3:8], SPEC, POSITIONS, layout="bhsd"), QKV)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+@pytest.mark.parametrize("window", [Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], ids=str)
+def test_the_kernels_read_the_right_heads(window, layout):
+    x = Sliced(jnp.asarray(QKV if layout == "bshd" else QKV.swapaxes(0, 1)), window)
+    copy, rotation = _slices.copied(x), decode(_checks.rotation_key(SPEC, False))
+    sources = _arguments.sources(jnp.asarray(POSITIONS), (), rotation, layout)
+    table, step = _maths.frequencies(rotation, sources, x.dtype), _norm._RmsNorm(rotation, layout, 1e-6, False)
+    (out,) = _primitive._kernel([x], sources, table, rotation, interpret=not GPU)
+    assert_promise([np.asarray(out)], [reference.apply(np.asarray(copy), SPEC, POSITIONS, layout=layout)], SPEC)
+    for each, before in [(step, []), (_norm._RmsNormBackward(step), [out])]:
+        rest = jnp.asarray(WEIGHT), sources, table
+        assert_close(each.kernel(*before, x, *rest, interpret=not GPU), each.portable(*before, copy, *rest))
+
+
+@cuts
+@pytest.mark.parametrize("call", [rotate, normalise])
+def test_results_and_gradients_are_those_of_a_copy(name, call):
+    """On a CPU, XLA stands in for the kernels and is given the same windows."""
+    with contextlib.nullcontext() if GPU else meshes.xla_as_kernels():
+        assert_close(*(jax.jit(both_ways(call, CUTS[name][0], backend))(QKV) for backend in ("pallas", "xla")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [rotate, normalise])
+def test_the_compiled_program_has_no_slice(call):
+    compiled = jax.jit(lambda qkv: call(qkv[:, :, 6:9], "pallas")).lower(QKV).compile()
+    assert not re.search(r" (slice|copy)\(", compiled.as_text())
