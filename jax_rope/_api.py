@@ -41,7 +41,7 @@ def apply(
         Arrays with the structure, shapes and dtypes of `x`.
     """
     members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, inverse, backend)
-    return cast(_Arrays, _checks.repack(x, _rotate(members, positions, (), rotation, layout, backend)))
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, (), rotation, layout, backend)))
 
 
 def apply_cos_sin(
@@ -125,12 +125,12 @@ def _by_tables(
     _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
     return cast(
         _Arrays,
-        _checks.repack(x, _rotate(members, _arguments.split(rows), tables, decode(key), layout, backend)),
+        _checks.repack(x, rotate_checked(members, _arguments.split(rows), tables, decode(key), layout, backend)),
     )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=_slices.INLINE)
-def _rotate(
+def rotate_checked(
     members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:
     """`given` is the positions, the rows or None."""
