@@ -1,9 +1,11 @@
 """Compiles the Triton kernels for a GPU that need not be there. Run without TRITON_INTERPRET."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import re
 import sys
 from unittest import mock
@@ -12,10 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shared_specs import _table_checks
+from shared_specs import RopeSpec, _table_checks
 from shared_specs._cases import CASES
 from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
+from tests import launches, sanitize
+from tests.backends import Torch
 from tests.tables import EVERY_FORM, WITH_AXES
 from tests.torch_side import fused
 from torch_rope import _dispatch
@@ -92,6 +96,24 @@ def fused_kernels(capability):
                 tensors = operation.tensors(length, "cpu")
                 fused.with_gradients(operation.call(*tensors, torch.arange(length), "triton"), tensors)
         found[name] = sorted({kernel.hash: kernel.name for kernel in kernels}.values())
+    return found
+
+
+def fused_lane_sums(capability):
+    """For each kernel, how often it fuses a product into an addition with another lane's value."""
+    calls = [call for call, _ in sanitize.PARTS["block"] + sanitize.PARTS["steps"]]
+    calls += [launches.norm(RopeSpec(6), [(None, 3, 15)]), launches.mhc("hyper_connect", 2, 6)]
+    with compiling(capability) as kernels:
+        for call in calls:
+            sizes = [[each or 5 for each in operand.shape] for operand in call.operands]
+            dtypes = [getattr(torch, operand.dtype) for operand in call.operands]
+            flat = [torch.zeros(1 + math.prod(size), dtype=dtype) for size, dtype in zip(sizes, dtypes, strict=True)]
+            unaligned = [each[1:].view(size) for each, size in zip(flat, sizes, strict=True)]
+            call.both_ways(Torch("triton"), unaligned, lambda out, _: out.detach())
+    found = collections.Counter()
+    for kernel in kernels:
+        shuffled = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", kernel.asm["ptx"]))
+        found[kernel.name] += len(shuffled & set(re.findall(r"fma\.rn\.f32.*, (%\w+);", kernel.asm["ptx"])))
     return found
 
 

@@ -38,6 +38,12 @@ def test_the_fused_kernels_compile_once_for_all_lengths():
     }
 
 
+def test_the_lanes_of_a_sum_agree_to_the_last_bit():
+    found = cubins("fused_lane_sums", 90)
+    assert {"rope_rms_norm", "mhc_mappings", "mhc_project", "mhc_sinkhorn", "mhc_streams"} <= set(found)
+    assert not any(found.values()), found
+
+
 def test_new_lengths_compile_nothing():
     assert cubins("kernels_for_many_lengths", 90) == 1
 

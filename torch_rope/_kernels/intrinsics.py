@@ -1,4 +1,4 @@
-"""Device functions that Triton's interpreter needs done another way."""
+"""Device functions that Triton's interpreter or compiler needs done another way."""
 
 from typing import Any
 
@@ -40,6 +40,20 @@ def widen(value: tl.tensor) -> tl.tensor:
     else:
         result = value.to(tl.float32)
     return result
+
+
+@triton.jit
+def term(a: tl.tensor, b: tl.tensor, ALONE: tl.constexpr = True) -> tl.tensor:
+    """`a * b` in float32, for a sum of which a thread may hold one term `ALONE`.
+
+    The compiler would fuse each lane's own product into its first addition, and round only its partner's. The lanes'
+    sums would then differ in the last bit, and race when they are written to one place.
+    """
+    if _INTERPRETED or not ALONE:
+        product = a * b
+    else:
+        product = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    return product
 
 
 @triton.jit

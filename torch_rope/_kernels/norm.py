@@ -44,7 +44,7 @@ def _mean(a: tl.tuple, b: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr) -> t
     """Of `a * b` over each head."""
     total = tl.sum(a[0] * b[0] + a[1] * b[1], 2, keep_dims=True)
     if TILE.kept > 0:
-        total += tl.sum(a[2] * b[2], 2, keep_dims=True)
+        total += tl.sum(intrinsics.term(a[2], b[2]), 2, keep_dims=True)
     return total * (1.0 / (2 * FORM.pairs + TILE.kept))
 
 

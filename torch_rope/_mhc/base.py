@@ -25,10 +25,15 @@ def like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape)
 
 
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Aligned too, so that the width alone says whether a thread loads several channels at once."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+
+
 def run(plan: Any, ins: Tensors, outs: Tensors, *settings: Hashable) -> None:
     from torch_rope._kernels import launch
 
-    launch.run(plan, [tensor.contiguous() for tensor in ins], outs, (), *settings)
+    launch.run(plan, [_dense(tensor) for tensor in ins], outs, (), *settings)
 
 
 def add_up(partials: Tensors, outs: Tensors) -> None:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from shared_specs import _mhc
+from torch_rope._kernels import intrinsics
 from torch_rope._kernels.launch import Launcher, Tensors
 from torch_rope._kernels.mhc import sinkhorn
 
@@ -76,13 +77,14 @@ def mhc_mappings(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, SPEC: tl.const
         else:
             grad = tl.load(ins[3 + group] + at, live, other=0)
             if group < 2:
-                grad *= _sigmoid(logits)[1] * (SPEC.post_scale if group else 1.0)
+                grad = intrinsics.term(grad, _sigmoid(logits)[1] * (SPEC.post_scale if group else 1.0))
             elif FORM.normalises:
                 grad = sinkhorn.backward(grad, logits, real, SPEC)
+            by_alpha = intrinsics.term(grad, unit)
             tl.store(outs[0] + start + logit, alpha * grad * scale, live)
-            tl.store(outs[1] + tl.program_id(0).to(tl.int64) * 3 + group, tl.sum(grad * unit))
+            tl.store(outs[1] + tl.program_id(0).to(tl.int64) * 3 + group, tl.sum(by_alpha))
             tl.store(outs[2] + tl.program_id(0).to(tl.int64) * LOGITS + logit, tl.sum(grad, 0, keep_dims=True), real)
-            by_scale += alpha * _total(grad * unit)
+            by_scale += alpha * _total(by_alpha)
     if len(ins) > 3:
         tl.store(outs[0] + start + LOGITS, tl.where(root > 0, -0.5 * by_scale * scale / root, 0.0), token < tokens)
 

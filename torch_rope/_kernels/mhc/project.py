@@ -62,7 +62,7 @@ def mhc_project(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32
         x = tl.load(ins[0] + token[:, None] * FORM.width + channel, live & (token < tokens)[:, None], other=0)
         weight = tl.load(ins[1] + logit[:, None] * FORM.width + channel, live & (logit < FORM.logits)[:, None], other=0)
         total = _dot(_parts(x), _parts(weight.T), total)
-        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+        squares += tl.sum(intrinsics.term(x.to(tl.float32), x.to(tl.float32), FORM.width % 2), 1)
     row = outs[0] + (run * tokens + token) * (FORM.logits + 1)
     tl.store(row[:, None] + logit[None, :], total, (token < tokens)[:, None] & (logit < FORM.logits)[None, :])
     tl.store(row + FORM.logits, squares / FORM.width, token < tokens)

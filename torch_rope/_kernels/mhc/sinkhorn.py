@@ -27,9 +27,10 @@ def backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, SPEC: tl.const
     matrix, softmax, divisors = forward(logits, real, SPEC)
     for back in tl.static_range(len(divisors)):
         divisor = divisors[len(divisors) - 1 - back]
-        grad = tl.where(real, (grad - tl.sum(grad * matrix, 1 + back % 2, keep_dims=True)) / divisor, 0.0)
+        along = tl.sum(intrinsics.term(grad, matrix), 1 + back % 2, keep_dims=True)
+        grad = tl.where(real, (grad - along) / divisor, 0.0)
         matrix *= divisor
-    return softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True))
+    return intrinsics.term(softmax, grad - tl.sum(intrinsics.term(grad, softmax), 2, keep_dims=True))
 
 
 @triton.jit

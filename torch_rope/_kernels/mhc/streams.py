@@ -57,12 +57,12 @@ def _store(at: tl.tensor, value: tl.tensor, live: tl.tensor = None) -> None:
 
 
 @triton.jit
-def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple) -> tl.tuple:
+def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """Each thread adds up its own channels, so a sum takes one register."""
     found: tl.tuple = ()
     for j in tl.static_range(len(xs)):
         for i in tl.static_range(len(others)):
-            found += (sums[j * len(others) + i] + tl.sum(xs[j] * others[i], 1),)
+            found += (sums[j * len(others) + i] + tl.sum(intrinsics.term(xs[j], others[i], FORM.width % 2), 1),)
     return found
 
 
@@ -91,9 +91,9 @@ def mhc_streams(ins: tl.tuple, outs: tl.tuple, FORM: tl.constexpr) -> None:
                 line += tl.load(ins[FORM.bias] + channel, live, other=0).to(tl.float32)
         if FORM.other_dots >= 0:
             others = _streams(ins[FORM.other] + in_streams, live, FORM)
-            other_sums = _with_dots(other_sums, others, xs) if FORM.flipped else _with_dots(other_sums, xs, others)
+            other_sums = _with_dots(other_sums, others if FORM.flipped else xs, xs if FORM.flipped else others, FORM)
         if FORM.line_dots >= 0:
-            line_sums = _with_dots(line_sums, xs, (line,))
+            line_sums = _with_dots(line_sums, xs, (line,), FORM)
         if FORM.gathered >= 0:
             total = gather[0] * xs[0]
             for j in tl.static_range(1, N):
