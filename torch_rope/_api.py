@@ -9,7 +9,7 @@ from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
-from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _host, _ops, _repeats
+from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _host, _inplace, _ops, _repeats
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
@@ -128,10 +128,14 @@ def _by_tables(
 def _repeat(
     x: _Tensors, sources: tuple[Any, ...], key: str, layout: str, backend: str, inplace: bool
 ) -> _Tensors | None:
-    if inplace is not False or torch.compiler.is_compiling():
+    if type(inplace) is not bool or torch.compiler.is_compiling():
         return None
-    outs = _repeats.run(_repeats.signature(x, sources, key, layout, backend), x, sources)
-    return None if outs is None else cast(_Tensors, _checks.repack(x, outs))
+    signature = _repeats.signature(x, sources, key, layout, backend, inplace)
+    if (repeat := _repeats.recall(signature)) is None:
+        return None
+    if inplace:
+        return x if repeat(_repeats.members(x), sources) else None
+    return cast(_Tensors, _checks.repack(x, _repeats.launch(repeat, _repeats.members(x), sources)))
 
 
 def _rotate(
@@ -152,10 +156,9 @@ def _rotate(
         outs = _dtensor.rotate(xs, sources, tables, has_axes, key, layout, backend, inplace)
     else:
         outs = _entry.rotate(xs, sources, key, layout, backend, inplace)
-    if inplace:
-        return x
     if not torch.compiler.is_compiling():
-        signature = _repeats.signature(xs, sources, key, layout, backend)
+        signature = _repeats.signature(xs, sources, key, layout, backend, inplace)
         if signature is not None and _ops.uses_kernel(xs, sources, key, backend):
-            _repeats.remember(signature, _ops.launch().prepared(xs, outs, sources, key, layout))
-    return cast(_Tensors, _checks.repack(x, outs))
+            launcher = _ops.launch().prepared(xs, xs if inplace else outs, sources, key, layout)
+            _repeats.remember(signature, _inplace.repeater(launcher, xs, sources) if inplace else launcher)
+    return x if inplace else cast(_Tensors, _checks.repack(x, outs))

@@ -16,29 +16,26 @@ _launchers: dict[Hashable, Callable[..., Any]] = {}
 _lock = threading.Lock()
 
 
-def _members(x: Any) -> tuple[Any, ...]:
+def members(x: Any) -> tuple[Any, ...]:
     return tuple(x) if isinstance(x, (tuple, list)) else (x,)
 
 
-def signature(x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: Any) -> Hashable | None:
+def signature(
+    x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: Any, inplace: bool = False
+) -> Hashable | None:
     """All that the checks, dispatch and the launch depend on. None if the call has to go the long way."""
     if type(layout) is not str or type(backend) is not str:
         return None
     if _compat.is_traced() or _compat.transforms_active():
         return None
-    parts: list[Any] = [key, len(sources), layout, backend]
+    parts: list[Any] = [key, len(sources), layout, backend, inplace]
     tracking = torch.is_grad_enabled()
-    for tensor in (*_members(x), *sources):
+    for tensor in (*members(x), *sources):
         address = _compat.address(tensor)
         if not address or (tracking and tensor.requires_grad) or tensor.is_neg() or tensor.is_nested:
             return None
         parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16
     return tuple(parts)
-
-
-def run(signature: Hashable | None, x: Any, sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
-    launcher = recall(signature)
-    return None if launcher is None else launch(launcher, _members(x), sources)
 
 
 def launch(launcher: Callable[..., Any], xs: tuple[Any, ...], sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:

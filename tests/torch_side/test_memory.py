@@ -166,6 +166,34 @@ def test_a_refused_call_changes_nothing(backend, name):
     assert torch.equal(torch.autograd.grad(q.sum(), source)[0], torch.full_like(q, 2))
 
 
+def test_a_repeated_call_in_place_skips_the_checks_but_no_refusal(monkeypatch):
+    def rotate(q, k, positions=None):
+        positions = count(3).float() if positions is None else positions
+        return torch_rope.apply((q, k), SPEC, positions, backend="triton", inplace=True)
+
+    qkv = tensor(1, 3, 6, 12)
+    rotate(qkv[:, :, :2], qkv[:, :, 2:4])
+    before, version = qkv.clone(), qkv._version
+    with monkeypatch.context() as patch:
+        patch.delattr("torch_rope._arguments.with_positions")
+        outs = rotate(qkv[:, :, :2], qkv[:, :, 4:])
+    assert_rotated(outs, [before[:, :, :2], before[:, :, 4:]], SPEC, count(3))
+    assert qkv._version > version
+    assert torch.equal(qkv[:, :, 2:4], before[:, :, 2:4])
+
+    before = qkv.clone()
+    for q, k, positions in [(0, 1, None), (1, 0, None), (2, 2, None), (0, 2, qkv[0, 2, 3, 8:11])]:
+        with pytest.raises(ValueError, match="overlap in memory"):
+            rotate(qkv[:, :, q : q + 2], qkv[:, :, k : k + 2], positions)
+    with torch.inference_mode():
+        frozen = qkv.clone()
+    with pytest.raises(ValueError, match="inference mode"):
+        rotate(qkv[:, :, :2], frozen[:, :, 2:4])
+    with torch.autograd.graph.save_on_cpu(), pytest.raises(ValueError, match="saved-tensor hooks"):
+        rotate(qkv[:, :, :2], qkv[:, :, 2:4])
+    assert torch.equal(qkv, before)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pairing", ["adjacent_to_half", "half_to_adjacent"])
 def test_changing_the_pairing_in_place_does_not_race(pairing):
