@@ -1,7 +1,7 @@
 """How the kernels cut tensors into blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shared_specs._rotation import Rotation
 
@@ -20,6 +20,7 @@ class Tuning:
     max_kept: int = 1024  # the most channels outside the pairs that a block holds at once
     steps: int = 1  # how many blocks of tokens a program takes in turn
     stages: int = 1  # how many of those it loads at once
+    least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Skinny:
     per_processor: int  # programs
 
 
-ROTATION = Tuning()
+# An H200 starts 1.5 programs in a nanosecond, and reads about 2,100 bytes while it writes as many.
+ROTATION = Tuning(least_bytes=1400)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
@@ -135,6 +137,11 @@ def choose_form(
             )
         )
         blocks = tiles[-1].end_block
+    block_tokens = rows // max(tile.block_heads for tile in tiles)
+    per_token = itemsize * sum(tile.heads * (2 * rotation.pairs + tile.kept) for tile in tiles)
+    if block_tokens * per_token < blocks * tuning.least_bytes:
+        larger = replace(tuning, block_bytes=2 * tuning.block_bytes, least_bytes=0)
+        return choose_form(members, itemsize, rotation, axes, per_channel, inplace, larger)
     return Form(
         tuple(tiles),
         rotation.pairs,
@@ -147,7 +154,7 @@ def choose_form(
         per_channel and rotation.adjoint,
         inplace,
         blocks,
-        block_tokens=rows // max(tile.block_heads for tile in tiles),
+        block_tokens=block_tokens,
         block_pairs=block_pairs,
         warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),
         steps=tuning.steps,
