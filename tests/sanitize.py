@@ -35,6 +35,7 @@ PARTS = {
     "rotation": [
         (launches.rotation(_DEEPSEEK, [(4, None, 12, 192)], layout="bshd"), 1),
         (launches.rotation(_ODD, [(None, 7, 13), (None, 3, 11)], "float16"), 37),
+        (launches.rotation(RopeSpec(88), [(None, 16, 88), (None, 3, 96)]), 37),
         (launches.rotation(_AXES, [(2, 5, None, 40)], "float32", "bhsd"), 19),
         (launches.tables("apply_cos_sin", (None, 5, 96), (None, 48), rotary_dim=96), 37),
         (launches.tables("apply_cos_sin", (None, 3, 26), (3, 20), rotary_dim=20, pairing="adjacent"), 19),

@@ -45,6 +45,22 @@ def test_models_in_every_dtype_over_many_blocks(backend, case, dtype):
     check_backward(backend, xs, case.spec, positions, dtype, layout=case.layout)
 
 
+@kernels
+@pytest.mark.parametrize(
+    ("spec", "width", "layout", "dtype"),
+    [
+        (RopeSpec(88), 88, "bshd", "bfloat16"),
+        (RopeSpec(104, pairing="adjacent_to_half"), 104, "bhsd", "float16"),
+        (RopeSpec(24, placement="trailing"), 56, "thd", "bfloat16"),
+        (RopeSpec(36), 44, "sbhd", "float32"),
+    ],
+    ids=["88", "104", "partial", "float32"],
+)
+def test_halves_that_end_between_two_vectors(backend, spec, width, layout, dtype):
+    xs, positions = Case("halves", spec, ((4, width), (1, width)), layout, batch=1, length=5).inputs()
+    check_forward(backend, xs, spec, positions, dtype, layout=layout)
+
+
 @backends
 @pytest.mark.parametrize("name", CASES)
 def test_stored_vectors(backend, name):

@@ -77,6 +77,11 @@ class Tile:
         """Such tiles put a row on the same threads, whatever their channels."""
         return cls(tiling, channels, min(widest, channels, max(channels // lanes, 2)), lanes)
 
+    def for_shared_memory(self, itemsize: int) -> Self:
+        """For rows that are aligned to 8 bytes. Mosaic moves runs of 4-byte vectors with `stmatrix`, which needs 16."""
+        is_matrix = self.per_vector * itemsize == 4 and self.channels * itemsize >= 16
+        return replace(self, per_vector=2 * self.per_vector) if is_matrix else self
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return (*self.tiling.block, self.channels)
@@ -175,6 +180,13 @@ class Tile:
 
         write(ref, value)
 
+    def load_joined(self, ref: Any, first: int) -> jax.Array:
+        """From `ref` with its heads joined into one."""
+        return self.load(ref.reshape(ref.shape[0], 1, -1).at[:, :, first : first + self.channels])
+
+    def barrier(self) -> None:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
     def zeros(self) -> jax.Array:
         return self._cast(jnp.zeros(self.shape, jnp.float32))
 
@@ -254,6 +266,12 @@ class InterpretedTile(Tile):
 
     def store_column_sums(self, ref: Any, value: jax.Array) -> None:
         ref[...] = value.reshape(self.warps, -1, self.channels).sum(1)
+
+    def load_joined(self, ref: Any, first: int) -> jax.Array:
+        return ref[...].reshape(ref.shape[0], 1, -1)[:, :, first : first + self.channels]
+
+    def barrier(self) -> None:
+        """There is only one thread."""
 
     def iota(self, dim: int) -> jax.Array:
         return jax.lax.broadcasted_iota(jnp.int32, self.shape, dim)

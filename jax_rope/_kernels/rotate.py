@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax_rope import _maths, _slices
 from jax_rope._kernels import factors, launch, walk
 from jax_rope._kernels.registers import tile_type
-from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, pairs_per_vector, runs
+from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, is_staged, pairs_per_vector, runs
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
@@ -33,9 +33,10 @@ def _rotate_block(
     block, make_tile = walk.Block(number, tiling), tile_type(interpret).spread
     width, itemsize, load = x.shape[-1], x.dtype.itemsize, block.loader(x)
     read, write = walk.pairs(rotation, width)
-    pieces = []
+    staged, pieces = is_staged(tiling, rotation, width, itemsize, tuning), []
     for first, size in runs(rotation.pairs):
         tile = make_tile(tiling, size, pairs_per_vector(rotation, width, itemsize, tuning))
+        tile = tile.for_shared_memory(itemsize) if staged else tile
         u, v = read.load(load, tile, first)
         found = factors.find(sources, table, block.tokens, first, tile, rotation, x.dtype)
         pieces += write.place(tile, first, *_maths.rotate_pairs(u, v, *found))
@@ -43,7 +44,7 @@ def _rotate_block(
     for first, size in runs(width - 2 * rotation.pairs):
         tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept))
         pieces.append(walk.Piece(tile, kept + first, load(tile, kept + first)))
-    block.store(out, pieces)
+    (block.store_staged if staged else block.store)(out, pieces)
 
 
 def rotate(
@@ -68,7 +69,7 @@ def rotate(
         (walk.merged(x, each), walk.merged_sources(sources, each)) for x, each in zip(members, tilings, strict=True)
     ]
     # The members take turns, so a table's rows are still in the cache when the next one needs them.
-    turns = max(1, min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN)
+    turns = -(-min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN)
     shares = [-(-tiling.blocks // turns) for tiling in tilings]
 
     def rope_rotate(number: Any, inputs: Any, table: Frequencies, *outs: Any) -> None:
@@ -80,6 +81,11 @@ def rotate(
             )
             slot -= share
 
-    types = [(x.shape, x.dtype) for x, _ in merged]
+    def result(x: Any, tiling: Tiling) -> tuple[Sequence[int], Any]:
+        (*outer, run), width = tiling.shape, x.shape[-1]
+        staged = is_staged(tiling, rotation, width, x.dtype.itemsize, tuning)
+        return (*outer, *((1, run * width) if staged else (run, width))), x.dtype
+
+    types = list(map(result, members, tilings))
     outs = iter(launch.run(rope_rotate, (merged, table), types, turns * sum(shares), interpret))
     return [next(outs).reshape(x.shape) if x.size else _slices.copied(x) for x in xs]

@@ -132,3 +132,10 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
         for adjacent in (rotation.reads_adjacent, rotation.writes_adjacent)
     ]
     return min(*limits, math.gcd(aligned, rotation.pairs) if rotation.tables else aligned)
+
+
+def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
+    """Whether whole heads can be stored 16 bytes at a time, and their halves only 8, which costs up to 30%."""
+    if rotation.writes_adjacent or width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
+        return False
+    return rotation.pairs * itemsize % 16 == 8 == pairs_per_vector(rotation, width, itemsize, tuning) * itemsize

@@ -1,5 +1,6 @@
 """How a block finds its tokens, its heads and their pairs."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_rope._kernels.registers import Tile
-from jax_rope._kernels.tiling import Tiling
+from jax_rope._kernels.tiling import Tiling, runs
 from jax_rope._slices import Heads, Sliced
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
@@ -61,6 +63,23 @@ class Block:
         """Store last, which puts every load in flight at once: the compiler cannot move a load above a store."""
         for tile, first, value in pieces:
             tile.store(ref.at[(*self.at, pl.ds(first, tile.channels))], value)
+
+    def store_staged(self, ref: Any, pieces: Sequence[Piece]) -> None:
+        """Through shared memory, from where whole runs of heads go out at once. `ref` has one long head."""
+        (rows, run), like = self.tiling.block, pieces[0].tile
+        width = sum(piece.tile.channels for piece in pieces)
+        flat = dataclasses.replace(self.tiling, block=(rows, 1))
+
+        def through(shared: Any) -> None:
+            for tile, first, value in pieces:
+                tile.store(shared.at[:, :, pl.ds(first, tile.channels)], value)
+            like.barrier()
+            for first, size in runs(run * width):
+                tile = like.spread(flat, size, 16 // ref.dtype.itemsize)
+                value = tile.load_joined(shared, first)
+                tile.store(ref.at[(*self.at[:-1], slice(None), pl.ds(self.at[-1].start * width + first, size))], value)
+
+        pl.run_scoped(through, plgpu.SMEM((rows, run, width), ref.dtype))
 
 
 class Pairs(NamedTuple):
