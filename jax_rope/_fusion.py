@@ -175,7 +175,7 @@ _lowering.register(_step_p, _lower, lambda *_, step, **__: step.sliceable())
 
 
 def widened(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
 @jax.custom_jvp

@@ -29,6 +29,11 @@ def _like(x: jax.Array, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(jax.typeof(x).sharding.mesh, spec)
 
 
+def retyped(x: jax.Array, on_mesh: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """x split as `spec`, if the mesh of `on_mesh` has Explicit axes."""
+    return jax.sharding.reshard(x, _like(on_mesh, spec)) if jax.typeof(on_mesh).sharding.mesh.explicit_axes else x
+
+
 def with_matching_types(
     rotate: Callable[[Sequence[jax.Array], Sources], list[jax.Array]], xs: Sequence[jax.Array], sources: Sources
 ) -> list[jax.Array]:

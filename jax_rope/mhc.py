@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _arguments, _fusion
+from jax_rope import _arguments, _fusion, _sharding
 from jax_rope._fusion import Arrays
 from jax_rope._mhc.block import Close, Open
 from jax_rope._mhc.coefficients import Project, Sinkhorn, mappings
@@ -27,7 +27,7 @@ _mappings = jax.jit(mappings, static_argnums=(3, 4, 5))
 
 
 def _check(backend: str, x: Any, **named: Any) -> None:
-    _arguments.check_arrays(backend, x=x, **named)
+    _arguments.check_arrays(backend, x=x, **_mhc.by_name(**named))
     _mhc.check(x, **named)
 
 
@@ -89,5 +89,6 @@ def hyper_connect(
     _mhc.check_layer(layer)
     gathered, h_post, anchor, h_res, _, _ = _run(Open(spec), backend, x, weight, alpha, bias)
     _check(backend, x, layer=(branch := layer(gathered)))
+    branch = _sharding.retyped(branch, gathered, jax.typeof(gathered).sharding.spec)
     frozen = jax.lax.stop_gradient({"x": x, "matrix": h_res})
     return _fusion.attached(_run(Close(), backend, {**frozen, "spread": h_post, "line": branch})[0], anchor)

@@ -11,6 +11,7 @@ from shared_specs._values import finite, flag, integer, normal, store
 
 MAX_STREAMS, MAX_ITERATIONS = 8, 64  # in the kernels
 INITIAL_ALPHA = 0.01
+_NAMES = {"branch_bias": "bias", "layer": "the result of layer"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,6 +104,11 @@ def check_logits(logits: Any) -> None:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, but Sinkhorn needs square matrices: [..., n, n]")
 
 
+def by_name(**named: Any) -> dict[str, Any]:
+    """`check`'s arrays, under the names that the caller knows."""
+    return {_NAMES.get(role, role): array for role, array in named.items()}
+
+
 def check(x: Any, **named: Any) -> None:
     """`named` holds the other arrays of a call. `bias` is that of the logits, and `branch_bias` that of `combine`."""
     _checks.check_float("x", x)
@@ -121,7 +127,7 @@ def check(x: Any, **named: Any) -> None:
         "branch_bias": (width,),
     }
     for role, array in named.items():
-        name = {"branch_bias": "bias", "layer": "the result of layer"}.get(role, role)
+        name = _NAMES.get(role, role)
         _checks.check_float(name, array)
         if tuple(array.shape) != shapes[role]:
             raise ValueError(

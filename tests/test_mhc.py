@@ -1,6 +1,7 @@
 """mHC in both frameworks."""
 
 import dataclasses
+import operator
 import pickle
 
 import numpy as np
@@ -61,8 +62,11 @@ def check(backend, call, values, dtypes, slack, tolerance):
     return found
 
 
-def block(spec):
-    return lambda on, x, scale, *rest, **options: [on.mhc.hyper_connect(x, lambda y: y * scale, *rest, spec, **options)]
+def block(spec, layer=operator.mul):
+    def call(on, x, other, *rest, **options):
+        return [on.mhc.hyper_connect(x, lambda y: layer(y, other), *rest, spec, **options)]
+
+    return call
 
 
 @backends
@@ -124,14 +128,24 @@ def test_few_tokens_split_their_channels_and_repeat_bit_for_bit(backend):
 
 
 @backends
-@pytest.mark.parametrize("spec", [MhcSpec(), MhcSpec.liger()], ids=["outside", "inside"])
+@pytest.mark.parametrize(
+    "spec", [MhcSpec(), MhcSpec.liger(), MhcSpec(norm_eps=1e-20, sinkhorn_eps=1e-20)], ids=["outside", "inside", "tiny"]
+)
 def test_extreme_logits_and_an_all_zero_token_stay_finite(backend, spec):
     x, (weight, alpha, bias) = noise(3, 3, 8), parameters((3, 8))
     x[1] = 0
     for scale, offset in ((1, 1), (1e4, 1), (1, 1e30)):
         values = [x, noise(3, 8), weight, alpha * np.float32(scale), bias * np.float32(offset)]
-        outs, _, found = both_ways(backend, block(spec), values, ["float32"] * 6)
+        outs, _, found = both_ways(backend, block(spec, operator.add), values, ["float32"] * 6)
         assert all(np.isfinite(each).all() for each in (*outs, *found))
+
+
+@backends
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_all_zero_token_has_the_reference_gradient(backend, inside):
+    x, spec = noise(3, 3, 8), dataclasses.replace(ODD, eps_inside_root=inside)
+    x[1] = 0
+    check(backend, block(spec, operator.add), [x, noise(3, 8), *parameters((3, 8))], ["float32"] * 6, 5e-5, 1e-4)
 
 
 @backends
@@ -159,7 +173,7 @@ def test_h_res_sends_stream_j_to_stream_i(backend):
         ({"bias": (16,)}, ValueError, "bias has shape"),
         ({"layer": None}, TypeError, "layer must be callable"),
         ({"layer": lambda y: y[:, :4]}, ValueError, "the result of layer has shape"),
-        ({"layer": lambda y: (y, None)}, TypeError, "layer"),
+        ({"layer": lambda y: (y, None)}, TypeError, "the result of layer must be"),
         ({"spec": "liger"}, TypeError, "MhcSpec"),
         ({"backend": "cuda"}, ValueError, "backend"),
     ],

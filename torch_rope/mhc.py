@@ -32,7 +32,7 @@ def _run(
 
 def _check(x: torch.Tensor, **named: torch.Tensor) -> int:
     """Returns the number of streams."""
-    _arguments.check_tensors(x=x, **named)
+    _arguments.check_tensors(x=x, **_mhc.by_name(**named))
     _mhc.check(x, **named)
     return int(_compat.constant(x.shape[-2]))
 

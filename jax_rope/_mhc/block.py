@@ -60,4 +60,4 @@ class Close(Combine):
         dots, line = Pass("line_dots gathered").bind(
             {"x": grads[0], "gather": saved[0], "line": saved[1]}, backend=backend
         )
-        return ({"x": None, "matrix": None, "spread": dots, "line": line},)
+        return ({"x": None, "matrix": None, "spread": dots.astype(saved[0].dtype), "line": line},)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _fusion, _maths
+from jax_rope import _fusion, _maths, _sharding
 from jax_rope._fusion import Arrays, widened
 from jax_rope._mhc.mixing import Pass
 from shared_specs import _mhc
@@ -18,6 +18,15 @@ from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
 
 _EXACT = jax.lax.Precision.HIGHEST
+
+
+@jax.custom_jvp
+def _divided(a: jax.Array, b: jax.Array) -> jax.Array:
+    """JAX's own derivative squares `b`, which underflows if that is a small eps."""
+    return a / b
+
+
+_divided.defjvp(lambda ab, tangents: (out := _divided(*ab), (tangents[0] - out * tangents[1]) / ab[1]))
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Sinkhorn(_fusion.Step):
             return list(jax.vjp(lambda logits: self.portable(logits, None)[0], logits)[1](grad))
 
         def normalised(matrix: jax.Array, axis: int) -> jax.Array:
-            return matrix / (matrix.sum(axis, keepdims=True) + self.spec.sinkhorn_eps)
+            return _divided(matrix, matrix.sum(axis, keepdims=True) + self.spec.sinkhorn_eps)
 
         @jax.checkpoint
         def iterate(logits: jax.Array) -> jax.Array:
@@ -131,9 +140,10 @@ def mappings(
         root = jnp.sqrt(square + spec.norm_eps)
     else:  # An all-zero token has a gradient of zero.
         root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square))) + spec.norm_eps
+    alpha, bias = (_sharding.retyped(each, each, jax.sharding.PartitionSpec()) for each in (alpha, bias))
     scales = jnp.concatenate([jnp.broadcast_to(alpha[group], size) for group, size in enumerate((n, n, n * n))])
     scales, bias = (jnp.expand_dims(each.astype(root.dtype), range(root.ndim - 1)) for each in (scales, bias))
-    pre, post, res = jnp.split(scales * (projection / root) + bias, [n, 2 * n], -1)
+    pre, post, res = jnp.split(scales * _divided(projection, root) + bias, [n, 2 * n], -1)
     (matrix,) = run(Sinkhorn(spec), res.reshape(*res.shape[:-1], n, n), None, backend=backend)
     h_res = matrix if spec.transposed else matrix.mT
     return jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, h_res

@@ -138,3 +138,13 @@ def test_the_patched_functions_compile_and_differentiate_the_root_mean_square():
     with patch(backend="triton"):
         ours = with_gradients(torch.compile(call, fullgraph=True, backend="aot_eager")(), tensors)
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.megatron
+@torch.compiler.set_stance("force_eager")
+def test_an_eps_of_zero_is_left_to_megatron():
+    from megatron.core.fusions import fused_mhc_kernels as fused
+
+    logits = torch.tensor(noise(3, 4, 4), device=DEVICE)
+    with mock.patch.object(fused, "fused_sinkhorn", autospec=True) as original, patch(backend="triton"):
+        assert fused.fused_sinkhorn(logits, 3, 0.0) is original.return_value

@@ -135,6 +135,41 @@ def test_a_gradient_of_the_layers_own_gradient_reaches_the_streams_once():
     assert_close(*(jax.jit(jax.grad(outer), static_argnums=1)(x, backend) for backend in (BACKEND, "xla")))
 
 
+def _mhc_gradients(arrays, layer, backend, in_steps=False):
+    mhc = jax_rope.mhc
+
+    def loss(x, *parameters):
+        if not in_steps:
+            return jnp.sin(mhc.hyper_connect(x, layer, *parameters, test_mhc.ODD, backend=backend)).sum()
+        h_pre, *others = mhc.coefficients(x, *parameters, test_mhc.ODD, backend=backend)
+        return jnp.sin(mhc.combine(x, layer(mhc.aggregate(x, h_pre, backend=backend)), *others, backend=backend)).sum()
+
+    return jax.jit(jax.grad(loss, range(4)))(*arrays)
+
+
+@pytest.mark.parametrize("in_steps", [False, True])
+def test_mhc_takes_split_parameters_and_a_layer_that_moves_tokens(backend, in_steps):
+    arrays = [noise(4, 2, 2, 8), *test_mhc.parameters((2, 8))]
+    wanted, mesh = _mhc_gradients(arrays, jnp.sin, "xla"), meshes.make_mesh(jax.devices("cpu"), AxisType.Explicit)
+    placed = [meshes.place(mesh, each, P("data") if len(each) != 3 else P()) for each in arrays]
+    with jax.set_mesh(mesh):
+        found = _mhc_gradients(placed, lambda y: jax.sharding.reshard(jnp.sin(y), P(None, "data")), backend, in_steps)
+    assert_close(found, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:rope-kernels.*float64")
+@jax.default_matmul_precision("highest")
+def test_mhc_takes_a_float64_layer_and_strict_promotion():
+    x, parameters = noise(4, 2, 8), test_mhc.parameters((2, 8))
+    with jax.enable_x64():
+        found = _mhc_gradients([x, *parameters], lambda y: jnp.sin(y).astype(jnp.float64), "auto")
+    assert_close(found, _mhc_gradients([x, *parameters], jnp.sin, BACKEND))
+    arrays = [jnp.asarray(x, jnp.bfloat16), *parameters]
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found = _mhc_gradients(arrays, jnp.sin, BACKEND)
+    assert_close(found[1:], _mhc_gradients(arrays, jnp.sin, BACKEND)[1:])
+
+
 def test_the_mhc_module_saves_the_streams_once_and_no_iterates():
     module = HyperConnection(lambda y, by: y * by, 4, 64, rngs=nnx.Rngs(0), backend=BACKEND)
     x, (graph, state) = jnp.asarray(noise(9, 4, 64)), nnx.split(module)

@@ -99,19 +99,31 @@ def fused_kernels(capability):
     return found
 
 
+def _kernels_of(calls, capability, tokens, offset=0):
+    with compiling(capability) as kernels:
+        for call in calls:
+            sizes = [[each or tokens for each in operand.shape] for operand in call.operands]
+            dtypes = [getattr(torch, operand.dtype) for operand in call.operands]
+            flat = [
+                torch.zeros(offset + math.prod(size), dtype=dtype) for size, dtype in zip(sizes, dtypes, strict=True)
+            ]
+            tensors = [each[offset:].view(size) for each, size in zip(flat, sizes, strict=True)]
+            call.both_ways(Torch("triton"), tensors, lambda out, _: out.detach())
+    return kernels
+
+
+def most_shared_memory(capability):
+    calls = [launches.mhc("hyper_connect", 8, 1024, dtype) for dtype in ("float32", "float16")]
+    calls += [launches.norm(RopeSpec(width), [(None, 2, width)], "float32") for width in (256, 8192)]
+    return max(kernel.metadata.shared for kernel in _kernels_of(calls, capability, 256))
+
+
 def fused_lane_sums(capability):
     """For each kernel, how often it fuses a product into an addition with another lane's value."""
     calls = [call for call, _ in sanitize.PARTS["block"] + sanitize.PARTS["steps"]]
     calls += [launches.norm(RopeSpec(6), [(None, 3, 15)]), launches.mhc("hyper_connect", 2, 6)]
-    with compiling(capability) as kernels:
-        for call in calls:
-            sizes = [[each or 5 for each in operand.shape] for operand in call.operands]
-            dtypes = [getattr(torch, operand.dtype) for operand in call.operands]
-            flat = [torch.zeros(1 + math.prod(size), dtype=dtype) for size, dtype in zip(sizes, dtypes, strict=True)]
-            unaligned = [each[1:].view(size) for each, size in zip(flat, sizes, strict=True)]
-            call.both_ways(Torch("triton"), unaligned, lambda out, _: out.detach())
     found = collections.Counter()
-    for kernel in kernels:
+    for kernel in _kernels_of(calls, capability, 5, offset=1):
         shuffled = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", kernel.asm["ptx"]))
         found[kernel.name] += len(shuffled & set(re.findall(r"fma\.rn\.f32.*, (%\w+);", kernel.asm["ptx"])))
     return found

@@ -44,6 +44,10 @@ def test_the_lanes_of_a_sum_agree_to_the_last_bit():
     assert not any(found.values()), found
 
 
+def test_the_largest_blocks_fit_the_gpus_with_least_shared_memory():
+    assert 0 < cubins("most_shared_memory", 86) <= 99 * 1024
+
+
 def test_new_lengths_compile_nothing():
     assert cubins("kernels_for_many_lengths", 90) == 1
 

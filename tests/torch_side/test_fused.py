@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from shared_specs import UnsupportedError, _backends
 from tests.machine import DEVICE, GPU
 from tests.torch_side.fused import OPERATIONS, SPEC, assert_close, with_gradients
 from tests.torch_side.helpers import both_backends, count, tensor
+from torch_rope._kernels.mhc import project
 
 operations = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 
@@ -109,6 +111,15 @@ def test_hyper_connect_saves_the_streams_once_and_no_iterates():
     # Besides the arguments: the layer's result, the three mappings and 25 statistics.
     others = set(saved) - {each.data_ptr() for each in (x, *module.parameters())}
     assert sum(saved[address].numel() for address in others) == 9 * (64 + 24 + 25)
+
+
+@pytest.mark.parametrize("name", ["hyper_connect", "mhc in steps"])
+def test_a_frozen_mhc_weight_gets_no_gradient_and_changes_no_other(name):
+    x, weight = OPERATIONS[name].tensors(5, DEVICE)
+    wanted = with_gradients(OPERATIONS[name].call(x, weight, count(5), "triton"), [x])
+    with mock.patch.object(project, "plan_backward", wraps=project.plan_backward) as plan:
+        assert_close(with_gradients(OPERATIONS[name].call(x, weight.detach(), count(5), "triton"), [x]), wanted)
+    assert [call.args[-1] for call in plan.call_args_list] == [False]
 
 
 def test_the_mhc_module_passes_arguments_on_and_trains_its_parameters():

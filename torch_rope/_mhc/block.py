@@ -61,7 +61,8 @@ class Open(_fusion.Step):
         x, line, post_grad, mixed = (each.contiguous() for each in (x, *grads))
         pre_grad, res_grad = Pass("x line other", "line_dots other_dots")(x, line, mixed)
         by_mappings = MappingsBackward(self.key, self.streams)(statistics, alpha, bias, pre_grad, post_grad, res_grad)
-        return *ProjectBackward()(x, weight, by_mappings[0], mixed, line, h_pre, h_res), *by_mappings[1:]
+        grads = ProjectBackward(needed[1])(x, weight, by_mappings[0], mixed, line, h_pre, h_res)
+        return grads[0], grads[1] if needed[1] else None, *by_mappings[1:]
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Project(_fusion.Step):
         base.add_up([partials], outs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return ProjectBackward()(*saved, *grads)
+        return [*ProjectBackward(needed[1])(*saved, *grads), None][:2]
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,10 @@ class ProjectBackward(_fusion.Step):
     """
 
     name = "mhc_project_backward"
+    weight_grad: bool = True
 
     def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [base.like(tensors[0]), base.like(tensors[1])]
+        return [base.like(tensor) for tensor in tensors[: 1 + self.weight_grad]]
 
     def launch(self, tensors: Tensors, outs: Tensors) -> None:
         from torch_rope._kernels.mhc import project
@@ -91,9 +92,11 @@ class ProjectBackward(_fusion.Step):
         streams = tensors[0].reshape(-1, *tensors[0].shape[-2:])
         x = streams if len(tensors) > 3 else streams.reshape(-1, 1, weight.shape[1])
         apart = x.shape[1] > 4  # Then the weight's gradient does not fit in the registers beside that of x.
-        if apart:
+        if apart or not self.weight_grad:
             runs = project.backward_runs(x, len(weight), processors)
             base.run(project.plan_backward, [x, *tensors[1:]], outs[:1], runs, True, False)
+            if not self.weight_grad:
+                return
             x, tensors = streams.reshape(-1, 1, weight.shape[1]), tensors[:3]
         partials = weight.new_empty(
             (project.backward_runs(x, len(weight), processors), *weight.shape), dtype=torch.float32

@@ -84,4 +84,6 @@ class ReroutedMhc:
         if set(given) != self._wanted:
             warn(f"rope-kernels is leaving {self._name} to Megatron, because it has other arguments than we know.")
             return self._original(*args, **kwargs)
+        if given.get("eps") == 0:  # `MhcSpec` refuses it, since it can give NaN.
+            return self._original(*args, **kwargs)
         return _OURS[self._name](**given, backend=self.backend)

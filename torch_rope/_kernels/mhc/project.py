@@ -168,7 +168,9 @@ def plan_backward(
     ins: Tensors, outs: Tensors, sources: Tensors, runs: int, x_grad: bool, weight_grad: bool
 ) -> Launcher:
     x, tile = ins[0], _backward_tile(ins[0])
-    form = dataclasses.replace(_form(x, len(ins[1]), tile), x_grad=x_grad, weight_grad=weight_grad, stages=tile.stages)
+    # Compute capability 8.6 has 99 KB of shared memory.
+    stages = 1 if x.shape[1] > 7 and x.dtype != torch.bfloat16 else tile.stages
+    form = dataclasses.replace(_form(x, len(ins[1]), tile), x_grad=x_grad, weight_grad=weight_grad, stages=stages)
     arguments = len(x), triton.cdiv(triton.cdiv(len(x), form.block_tokens), max(runs, 1)), form
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = {"num_warps": tile.warps, "num_stages": stages}
     return Launcher(mhc_project_backward, runs * triton.cdiv(form.width, form.block_width), arguments, options)
