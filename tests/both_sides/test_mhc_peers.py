@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from shared_specs import MhcSpec
+from shared_specs import MhcSpec, _backends
 from tests import test_mhc
 from tests.backends import Torch, backends, noise
 from tests.machine import DEVICE, GPU
 from tests.torch_side.fused import with_gradients
 from torch_rope._kernels.launch import Launcher
+from torch_rope.integrations._megatron_mhc import ReroutedMhc
 from torch_rope.integrations.megatron import patch
 
 SHAPE = (5, 2, 4, 32)
@@ -141,10 +142,9 @@ def test_the_patched_functions_compile_and_differentiate_the_root_mean_square():
 
 
 @pytest.mark.megatron
-@torch.compiler.set_stance("force_eager")
 def test_an_eps_of_zero_is_left_to_megatron():
     from megatron.core.fusions import fused_mhc_kernels as fused
 
-    logits = torch.tensor(noise(3, 4, 4), device=DEVICE)
-    with mock.patch.object(fused, "fused_sinkhorn", autospec=True) as original, patch(backend="triton"):
-        assert fused.fused_sinkhorn(logits, 3, 0.0) is original.return_value
+    original = mock.create_autospec(fused.fused_sinkhorn, return_value="theirs")  # A CPU cannot run it.
+    with mock.patch.object(_backends, "_warned", set()), pytest.warns(match="its eps is 0"):
+        assert ReroutedMhc("fused_sinkhorn", original, "triton")(torch.zeros(3, 4, 4), 3, 0.0) == "theirs"

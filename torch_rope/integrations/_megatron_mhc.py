@@ -11,7 +11,7 @@ from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from torch_rope import _arguments, _compat, _entry, mhc
 from torch_rope._mhc.coefficients import Mappings, Project, Sinkhorn, root_mean_square
-from torch_rope.integrations._megatron_rotation import warn
+from torch_rope.integrations._megatron_route import Route
 
 
 @torch.compiler.assume_constant_result
@@ -66,24 +66,17 @@ _OURS: dict[str, Callable[..., Any]] = {
 NAMES = tuple(_OURS)
 
 
-class ReroutedMhc:
-    """Takes the arguments of one of the installed release's functions. Once `backend` is None it passes them on."""
-
+class ReroutedMhc(Route):
     def __init__(self, name: str, original: Callable[..., Any], backend: str) -> None:
-        parameters = inspect.signature(original).parameters
-        self.backend: str | None = backend
-        self._name, self._original, self._names = name, original, tuple(parameters)
-        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        super().__init__(name, original, backend)
         self._wanted = set(inspect.signature(_OURS[name]).parameters) - {"backend"}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        malformed, given = len(given) != len(args) + len(kwargs), self._defaults | given
-        if self.backend is None or malformed or given.pop("backend", "auto") not in ("auto", "triton"):
-            return self._original(*args, **kwargs)
-        if set(given) != self._wanted:
-            warn(f"rope-kernels is leaving {self._name} to Megatron, because it has other arguments than we know.")
-            return self._original(*args, **kwargs)
-        if given.get("eps") == 0:  # `MhcSpec` refuses it, since it can give NaN.
-            return self._original(*args, **kwargs)
-        return _OURS[self._name](**given, backend=self.backend)
+    def _run(self, given: dict[str, Any], backend: str) -> Any:
+        call = self._defaults | given
+        if call.pop("backend", "auto") not in ("auto", "triton"):
+            return self._original(**given)
+        if set(call) != self._wanted:
+            return self._leave(given, "it has other arguments than we know")
+        if call.get("eps") == 0:
+            return self._leave(given, "its eps is 0")
+        return _OURS[self._name](**call, backend=backend)

@@ -1,6 +1,5 @@
 """Megatron-Core's fused MLA functions, on our kernels and with its cos and sin."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from shared_specs._rotation import decode
 from torch_rope import _arguments, _compat, _entry, _ops
 from torch_rope._packing import make_positions
 from torch_rope._split import SplitKv
-from torch_rope.integrations._megatron_rotation import warn
+from torch_rope.integrations._megatron_route import Route
 
 NAMES = (
     "fused_apply_mla_rope_for_q",
@@ -43,28 +42,18 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-class ReroutedMla:
-    """Takes the arguments of one of the installed release's functions. Once `backend` is None it passes them on."""
-
+class ReroutedMla(Route):
     def __init__(self, name: str, original: Callable[..., Any], backend: str) -> None:
-        parameters = inspect.signature(original).parameters
-        self.backend: str | None = backend
-        self._name, self._original, self._names = name, original, tuple(parameters)
-        self._required = [name for name, each in parameters.items() if each.default is each.empty]
-        self._known = {name for name in parameters if _SYNONYMS.get(name, name) in (*_REQUIRED, *_OPTIONS)}
-        self._defaults = _OPTIONS | {_SYNONYMS.get(name, name): parameters[name].default for name in self._known}
+        super().__init__(name, original, backend)
+        self._known = {name for name in self._names if _SYNONYMS.get(name, name) in (*_REQUIRED, *_OPTIONS)}
+        self._known_defaults = {name: value for name, value in self._defaults.items() if name in self._known}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        malformed = len(given) != len(args) + len(kwargs) or not all(name in given for name in self._required)
-        if self.backend is None or malformed:
-            return self._original(*args, **kwargs)
-        call = self._defaults | {_SYNONYMS.get(name, name): value for name, value in given.items()}
+    def _run(self, given: dict[str, Any], backend: str) -> Any:
+        call = _OPTIONS | {_SYNONYMS.get(name, name): value for name, value in (self._known_defaults | given).items()}
         unknown = [name for name in given if name not in self._known]
         obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
         if obstacle is not None:
-            warn(f"rope-kernels is leaving a call to Megatron's own {self._name}: {obstacle}")
-            return self._original(*args, **kwargs)
+            return self._leave(given, obstacle)
 
         t, width = call["t"], _compat.constant(call["emb_dim"])
         layout = "sbhd" if call["cu_seqlens"] is None else "thd"
@@ -76,11 +65,11 @@ class ReroutedMla:
         if k_rope is not None:
             _arguments.check_tensors(kv=t, k_pos_emb=k_rope)
             v_dim = _fused_checks.check_split(t, k_rope, width, _compat.constant(call["v_dim"]), layout)
-            return tuple(_entry.fused(SplitKv, (key, layout, v_dim), (t, k_rope, *sources), self.backend))
+            return tuple(_entry.fused(SplitKv, (key, layout, v_dim), (t, k_rope, *sources), backend))
         overwrites = self._name != "fused_mla_rope_out_of_place"
         if overwrites and not torch.compiler.is_compiling():
-            return _Overwrite.apply(t, key, layout, self.backend, *sources)
-        (out,) = _entry.rotate([t], sources, key, layout, self.backend, False)
+            return _Overwrite.apply(t, key, layout, backend, *sources)
+        (out,) = _entry.rotate([t], sources, key, layout, backend, False)
         if overwrites:  # The compiler drops this copy unless something reads `t` again.
             t.detach().copy_(out.detach())
         return out

@@ -1,17 +1,16 @@
 """Megatron-Core's `apply_rotary_pos_emb`, as a call of `apply_angles`."""
 
 import copy
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shared_specs._backends import warn_once
 from shared_specs._parallel import ContextParallel
 from torch_rope._api import apply_angles
 from torch_rope._packing import make_positions
+from torch_rope.integrations._megatron_route import Route, warn
 
 # Every optional argument that we know, with its meaning in the releases from before it was added.
 _OPTIONS: dict[str, Any] = {
@@ -26,36 +25,25 @@ _OPTIONS: dict[str, Any] = {
 _REQUIRED = ("t", "freqs", "config")
 
 
-class Rerouted:
-    """Takes the arguments of the installed release's function. Once `backend` is None it only passes them on."""
-
+class Rerouted(Route):
     def __init__(self, original: Callable[..., Any], version: str, has_engine: bool, backend: str) -> None:
-        parameters = inspect.signature(original).parameters
-        self.backend: str | None = backend
-        self._original, self._has_engine, self._names = original, has_engine, tuple(parameters)
-        self._defaults = {
-            name: parameters[name].default if name in parameters else old for name, old in _OPTIONS.items()
-        }
-        self._known = frozenset(parameters) & {*_REQUIRED, *_OPTIONS}
-        self._release = [int(part) for part in re.findall(r"\d+", version)[:2]]
+        super().__init__("apply_rotary_pos_emb", original, backend)
+        self._options = {name: self._defaults.get(name, old) for name, old in _OPTIONS.items()}
+        self._known = frozenset(self._names) & {*_REQUIRED, *_OPTIONS}
+        self._has_engine, self._release = has_engine, [int(part) for part in re.findall(r"\d+", version)[:2]]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        malformed = len(given) != len(args) + len(kwargs) or not all(name in given for name in _REQUIRED)
-        if self.backend is None or malformed:
-            return self._original(*args, **kwargs)
-        call = self._defaults | given
+    def _run(self, given: dict[str, Any], backend: str) -> Any:
+        call = self._options | given
         if call["mla_rotary_interleaved"] is None:
             call["mla_rotary_interleaved"] = call["config"].multi_latent_attention
         unknown = [name for name in given if name not in self._known]
         obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
         if obstacle is None:
-            return self._rotate(self.backend, **call)
-        warn(f"rope-kernels is leaving a call to Megatron's own apply_rotary_pos_emb: {obstacle}")
+            return self._rotate(backend, **call)
         if given["config"].apply_rope_fusion and not self._has_engine:
             given["config"] = copy.copy(given["config"])
             given["config"].apply_rope_fusion = False
-        return self._original(**given)
+        return self._leave(given, obstacle)
 
     def _rotate(
         self,
@@ -115,11 +103,6 @@ class Rerouted:
         if max_seqlen is not None and (self._release >= [0, 21] or not by_engine):
             return rows > max_seqlen
         return self._release >= [0, 15] and not by_engine and cu_seqlens[-1] == rows
-
-
-def warn(message: str) -> None:
-    if not torch.compiler.is_compiling():  # Dynamo cannot follow a warning.
-        warn_once(message)
 
 
 def _obstacle(

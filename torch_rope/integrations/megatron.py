@@ -15,11 +15,11 @@ from torch_rope import _dispatch
 from torch_rope.integrations import _megatron_mhc, _megatron_mla
 from torch_rope.integrations._megatron_bypasses import bypasses
 from torch_rope.integrations._megatron_rotation import Rerouted
+from torch_rope.integrations._megatron_route import Route
 
 __all__ = ["patch"]
 
 _Function = Callable[..., Any]
-_Route = Rerouted | _megatron_mla.ReroutedMla | _megatron_mhc.ReroutedMhc
 
 _FUSIONS = (
     ("megatron.core.fusions.fused_mla_yarn_rope_apply", _megatron_mla.NAMES, _megatron_mla.ReroutedMla),
@@ -27,7 +27,7 @@ _FUSIONS = (
 )
 _PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 _lock = threading.Lock()
-_active: tuple[Patch, list[_Route]] | None = None
+_active: tuple[Patch, list[Route]] | None = None
 
 
 def patch(*, backend: str = "auto") -> Patch:
@@ -51,7 +51,7 @@ def patch(*, backend: str = "auto") -> Patch:
             return Patch([], altered, lambda: None)
         original, check_config = rope_utils.apply_rotary_pos_emb, TransformerConfig.__post_init__
         has_engine = rope_utils.fused_apply_rotary_pos_emb_thd is not None
-        routes: dict[_Function, _Route] = {original: Rerouted(original, core.__version__, has_engine, backend)}
+        routes: dict[_Function, Route] = {original: Rerouted(original, core.__version__, has_engine, backend)}
         skipped: dict[str, str] = {}
         for path, names, kind in _FUSIONS:
             found, left = _routes(path, names, kind, backend)
@@ -74,8 +74,8 @@ def patch(*, backend: str = "auto") -> Patch:
 
 
 def _routes(
-    path: str, names: Iterable[str], route: Callable[..., _Route], backend: str
-) -> tuple[dict[_Function, _Route], dict[str, str]]:
+    path: str, names: Iterable[str], route: Callable[..., Route], backend: str
+) -> tuple[dict[_Function, Route], dict[str, str]]:
     """And what is skipped. They call one another, so a change to one of them leaves them all."""
     if importlib.util.find_spec(path) is None:
         return {}, {}
@@ -89,7 +89,7 @@ def _routes(
     return {each: route(name, each, backend) for name, each in functions.items() if each}, {}
 
 
-def _replacement(original: _Function, route: _Route) -> _Function:
+def _replacement(original: _Function, route: Route) -> _Function:
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return route(*args, **kwargs)
