@@ -1,13 +1,12 @@
 """The rotations, and `explain`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _arguments, _dispatch, _primitive, _slices
+from jax_rope import _arguments, _dispatch, _lowering, _primitive
 from shared_specs import _checks, _table_checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._rotation import Rotation, decode
@@ -129,7 +128,7 @@ def _by_tables(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=_slices.INLINE)
+@_lowering.jit_showing_slices
 def rotate_checked(
     members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -18,6 +19,10 @@ try:
 except ImportError:
     _needs_devices = set()
     CAN_PARTITION = False
+
+_axis_environment = getattr(importlib.import_module("jax._src.core"), "get_axis_env", lambda: None)
+# For a `jit` that is inlined while tracing. Where the enum exists, True means while lowering.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def require_devices_during_lowering(primitive: Any) -> None:
@@ -61,9 +66,18 @@ def flat_mesh(sharding: Any, name: str) -> Mesh:
     return Mesh(np.array(sharding._device_assignment), (name,))
 
 
+def mapped_mesh_axes() -> frozenset[str]:
+    """The Explicit axes that split the dimensions of enclosing `vmap`s, which `shard_map` must not name."""
+    return frozenset(getattr(_axis_environment(), "explicit_mesh_axis_names", ()))
+
+
 def device_count(ctx: Any) -> int | None:
     """The number of devices that a program is being lowered for; None inside `shard_map`."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def platforms(ctx: Any) -> Sequence[str]:
+    return ctx.platforms or ctx.module_context.platforms
 
 
 def is_export(ctx: Any) -> bool:

@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 from jax.sharding import AxisType
 
 from jax_rope import _compat, _dispatch, _slices
+from jax_rope._sharding import Arrays
 from shared_specs._backends import Obstacle, choose_and_warn
 
 
@@ -31,25 +32,53 @@ def register(primitive: Primitive, lower: Callable[..., Any], sliceable: Callabl
     cached = Primitive(f"{primitive.name}_cached")
     cached.multiple_results = True
     cached.def_abstract_eval(lambda *_, outs, **__: outs)
-    mlir.register_lowering(cached, lambda ctx, *values, outs, **params: lower(ctx, *values, **params))
 
-    def find_slices(ctx: Any, *values: Any, platform: str, **params: Any) -> Any:
-        looks = params["backend"] != _dispatch.PORTABLE and is_local(ctx) and not _dispatch.device_obstacle(platform)
-        chosen = sliceable(*ctx.avals_in, **params) if looks else ()
+    def on(platform: str | None, ctx: Any, *values: Any, outs: Any, **params: Any) -> Any:
+        return lower(ctx, *values, platform=platform or "another accelerator", **params)
+
+    for platform in (None, "cpu", "tpu", "cuda"):
+        mlir.register_lowering(cached, functools.partial(on, platform), platform=platform, inline=False)
+
+    def find_slices(ctx: Any, *values: Any, **params: Any) -> Any:
+        chosen = sliceable(*ctx.avals_in, **params) if _may_launch_locally(ctx, params["backend"]) else ()
         found = (_slices.source(value) if index in chosen else (value, None) for index, value in enumerate(values))
         values, windows = zip(*found, strict=True)
         avals = [
             aval.update(shape=tuple(value.type.shape)) if window else aval
             for aval, value, window in zip(ctx.avals_in, values, windows, strict=True)
         ]
-        bind = functools.partial(cached.bind, outs=tuple(ctx.avals_out), platform=platform, windows=windows, **params)
+        bind = functools.partial(cached.bind, outs=tuple(ctx.avals_out), windows=windows, **params)
         return mlir.lower_fun(bind, multiple_results=True)(ctx.replace(avals_in=avals), *values)
 
     primitive.def_impl(eager)
-    for platform in (None, "cpu", "tpu", "cuda"):
-        rule = functools.partial(find_slices, platform=platform or "another accelerator")
-        mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+    mlir.register_lowering(primitive, find_slices, cacheable=False)
     _compat.require_devices_during_lowering(primitive)
+
+
+def _may_launch_locally(ctx: Any, backend: str) -> bool:
+    if backend == _dispatch.PORTABLE or not is_local(ctx) or _dispatch.mesh_obstacle(ctx.avals_in[0]):
+        return False
+    return not all(map(_dispatch.device_obstacle, _compat.platforms(ctx)))
+
+
+def jit_showing_slices(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """`jit` for a function of three trees of arrays, then of settings, and last of the backend.
+
+    Lowering sees what made an operand only if the `jit` is inlined. That also makes an eager `grad` run it one
+    operation at a time, so it is not inlined where no slice would be found.
+    """
+    static = range(3, function.__code__.co_argcount)
+    whole, inlined = (jax.jit(function, static_argnums=static, inline=each) for each in (False, _compat.INLINE))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Arrays:
+        if arguments[-1] in ("auto", _dispatch.KERNEL) and any(isinstance(x, jax.core.Tracer) for x in arguments[0]):
+            meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments[:3]))
+            if not any(mesh.explicit_axes for mesh in meshes):
+                return inlined(*arguments)
+        return whole(*arguments)
+
+    return call
 
 
 def is_local(ctx: Any) -> bool:

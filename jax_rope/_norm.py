@@ -1,6 +1,5 @@
 """QK-norm and the rotation in one pass."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -8,7 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _sharding, _slices
+from jax_rope import _arguments, _dispatch, _fusion, _lowering, _maths, _native, _sharding, _slices
 from jax_rope._fusion import Arrays
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
@@ -45,7 +44,7 @@ def rms_norm_apply(
     return cast(_Arrays, _checks.repack(x, _run(members, weights, positions, step, backend)))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=_slices.INLINE)
+@_lowering.jit_showing_slices
 def _run(members: Arrays, weights: Arrays, positions: Any, step: "_RmsNorm", backend: str) -> Arrays:
     sources = _arguments.sources(positions, (), step.rotation, step.layout)
     return [

@@ -79,6 +79,9 @@ def _rotate_nonzero(values: Sequence[Any], sources: Sources, rotation: Rotation,
     return _on_chosen(lambda xs: rotate(xs, sources, rotation, backend), values, nonzero)
 
 
+_parts_from_tables = jax.jit(_native.parts_from_tables, static_argnums=2)
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int, rotation: Rotation, backend: str) -> Any:
     xs, sources = primals[:count], Sources.of(primals[count:], rotation)
     out_tangents = _rotate_nonzero(tangents[:count], sources, rotation, backend)
@@ -86,9 +89,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int, rotatio
     if any(moving := [not isinstance(tangent, ad.Zero) for tangent in table_tangents]):
 
         def parts(*tables: jax.Array) -> list[jax.Array]:
-            return _native.parts_from_tables(
-                xs, sources, rotation, _on_chosen(lambda _: tables, sources.tables, moving)
-            )
+            return _parts_from_tables(xs, sources, rotation, _on_chosen(lambda _: tables, sources.tables, moving))
 
         at, along = (list(itertools.compress(each, moving)) for each in (sources.tables, table_tangents))
         _, terms = jax.jvp(parts, at, along)

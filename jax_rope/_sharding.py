@@ -155,7 +155,8 @@ def on_typed_shards(
     """
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
     mesh = next((each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes), None)
-    if mesh is None:
+    names = frozenset(() if mesh is None else mesh.explicit_axes) - _compat.mapped_mesh_axes()
+    if mesh is None or not names:
         return local(*varying_alike(operands))
     splits: dict[str, tuple[Any, ...]] = {".": ()}
     for each, label in zip(types, jax.tree.leaves(labels), strict=True):
@@ -176,6 +177,6 @@ def on_typed_shards(
         mesh=mesh,
         in_specs=jax.tree.map(spec, labels),
         out_specs=[spec(label) for label in out_labels],
-        axis_names=frozenset(mesh.explicit_axes),
+        axis_names=names,
     )
     return list(per_shard(*operands))

@@ -13,8 +13,6 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-# For a `jit` around a kernel, whose operands would otherwise be seen only as its arguments.
-INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # XLA must compute all of an array that a kernel reads, and might otherwise have computed the slice alone.
 _LEAST_SHARE = 1 / 256
 _SLICE = "start_indices", "limit_indices", "strides"
@@ -83,11 +81,13 @@ def source(value: Any) -> tuple[Any, Window | None]:
 def _windows(value: Any) -> Iterator[tuple[Any, Window]]:
     """Each earlier array on whose elements `value` is one window, nearest first."""
     window = None
-    while isinstance(value, ir.OpResult) and value.type.has_static_shape and all(value.type.shape):
+    while isinstance(value, ir.OpResult) and all(value.type.shape):
         operation = value.owner.operation
         if operation.name not in ("stablehlo.reshape", "stablehlo.slice"):
             return
         value = operation.operands[0]
+        if not value.type.has_static_shape:
+            return
         if operation.name == "stablehlo.reshape":
             continue
         starts, stops, steps = (list(operation.attributes[name]) for name in _SLICE)

@@ -71,6 +71,19 @@ def test_a_weight_gradient_is_whole_under_vmap_and_with_uneven_shards(backend, t
     assert_close(*(jax.jit(gradients, static_argnums=1)(xs, name) for name in (backend, "xla")))
 
 
+@pytest.mark.parametrize("name", ["norm", "hyper_connect"])
+def test_vmap_over_an_explicit_mesh_axis(backend, name):
+    (a, b), mesh = OPERATIONS[name].arrays(), meshes.make_mesh(jax.devices("cpu"), AxisType.Explicit)
+
+    def gradients(stack, b, backend):
+        gradient = jax.grad(lambda a, b: jnp.sum(jnp.sin(OPERATIONS[name].call(a, b, POSITIONS, backend)[0])), (0, 1))
+        return jax.jit(jax.vmap(gradient, (0, None)))(stack, b)
+
+    wanted = gradients(stack := np.stack([a, a[::-1]]), b, "xla")
+    with jax.set_mesh(mesh):
+        assert_close(gradients(meshes.place(mesh, stack, P("data")), meshes.place(mesh, b, P()), backend), wanted)
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_columnwise_block_may_span_shards(backend, axis_type):
     x, mesh = noise(40, 32), meshes.make_mesh(jax.devices("cpu"), axis_type)

@@ -103,7 +103,34 @@ def test_split_vmap_checkpoint_and_shard_map_keep_the_windows():
 
 @pytest.mark.mosaic
 def test_a_kernel_is_lowered_once_for_all_layers():
-    assert len(windows_in(lambda qkv: [rotate((qkv * layer)[:, :, :8], "pallas") for layer in range(4)], QKV)) == 1
+    def layers(qkv):
+        return [rotate((qkv * layer)[:, :, :8], "pallas") for layer in range(4)]
+
+    assert len(windows_in(layers, QKV)) == lower_for_cuda(layers, QKV).count("@mosaic_gpu_v2") == 1
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("call", [rotate, normalise])
+@pytest.mark.parametrize("heads", ["12", "h"])
+def test_a_slice_is_exported_for_two_platforms_and_from_a_symbolic_shape(call, heads):
+    def function(qkv):
+        return call(jax.lax.slice(qkv, (0, 0, 1, 0), (2, 5, 4, 16)), "auto")
+
+    shape = jax.export.symbolic_shape(f"2, 5, {heads}, 16", constraints=["h >= 4"])
+    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda"))(jax.ShapeDtypeStruct(shape, "float32"))
+    assert "mosaic_gpu_v2" in exported.mlir_module()
+    assert_close(exported.call(QKV), call(QKV[:, :, 1:4], "xla"))
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_an_eager_gradient_on_an_explicit_mesh_compiles_once(backend, caplog):
+    gradient = jax.grad(lambda x: jnp.sum(normalise(x, backend) ** 2))
+    mesh, wanted = meshes.make_mesh(jax.devices("cpu"), AxisType.Explicit), gradient(QKV)
+    with jax.set_mesh(mesh):
+        assert_close(gradient(x := meshes.place(mesh, QKV, P("data"))), wanted)
+        with jax.log_compiles():
+            gradient(x)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.mosaic
