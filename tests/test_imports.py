@@ -23,7 +23,7 @@ def test_a_package_loads_only_its_own_framework(package, unwanted):
     "path",
     [
         pytest.param("torch_rope.integrations.transformers", marks=pytest.mark.torch),
-        pytest.param("jax_rope.integrations.maxtext", marks=pytest.mark.jax),
+        pytest.param("jax_rope.integrations.maxtext", marks=[pytest.mark.jax, pytest.mark.flax]),
     ],
 )
 def test_a_drop_in_is_an_attribute_and_loads_no_library(path):

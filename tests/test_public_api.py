@@ -68,6 +68,7 @@ def stored():
 
 def _param(name):
     needs = {"torch": name.startswith("torch"), "jax": name.startswith("jax") or name == "torch_rope.bridge"}
+    needs["flax"] = name.startswith(("jax_rope.nnx", "jax_rope.integrations"))
     return pytest.param(name, marks=[getattr(pytest.mark, mark) for mark, needed in needs.items() if needed])
 
 

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope.nnx import HyperConnection
 from shared_specs import RopeSpec, UnsupportedError, reference
 from shared_specs._cases import CASES
 from tests import test_mhc, test_mla
@@ -183,8 +181,11 @@ def test_mhc_takes_a_float64_layer_and_strict_promotion():
     assert_close(found[1:], _mhc_gradients(arrays, jnp.sin, BACKEND)[1:])
 
 
+@pytest.mark.flax
 def test_the_mhc_module_saves_the_streams_once_and_no_iterates():
-    module = HyperConnection(lambda y, by: y * by, 4, 64, rngs=nnx.Rngs(0), backend=BACKEND)
+    from flax import nnx
+
+    module = jax_rope.nnx.HyperConnection(lambda y, by: y * by, 4, 64, rngs=nnx.Rngs(0), backend=BACKEND)
     x, (graph, state) = jnp.asarray(noise(9, 4, 64)), nnx.split(module)
     out, back = jax.vjp(lambda state, x: nnx.merge(graph, state)(x, 2), state, x)
     parameters = [np.asarray(each[...]) for each in (module.weight, module.alpha, module.bias)]

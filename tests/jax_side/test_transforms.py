@@ -114,6 +114,7 @@ def test_shard_never_narrows_host_values():
         jax_rope.shard(np.array([0, 2**32]), ContextParallel(2, 0), axis=0)
 
 
+@pytest.mark.flax
 def test_the_module():
     from flax import nnx
 
