@@ -69,7 +69,7 @@ class Project(_fusion.Step):
         base.add_up([partials], outs)
 
     def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return [*ProjectBackward(needed[1])(*saved, *grads), None][:2]
+        return ProjectBackward(needed[1])(*saved, *grads)
 
 
 @dataclass(frozen=True)

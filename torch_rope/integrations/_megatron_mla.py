@@ -50,8 +50,7 @@ class ReroutedMla(Route):
 
     def _run(self, given: dict[str, Any], backend: str) -> Any:
         call = _OPTIONS | {_SYNONYMS.get(name, name): value for name, value in (self._known_defaults | given).items()}
-        unknown = [name for name in given if name not in self._known]
-        obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
+        obstacle = self._unknown(given, self._known) or _obstacle(**call)
         if obstacle is not None:
             return self._leave(given, obstacle)
 

@@ -36,8 +36,7 @@ class Rerouted(Route):
         call = self._options | given
         if call["mla_rotary_interleaved"] is None:
             call["mla_rotary_interleaved"] = call["config"].multi_latent_attention
-        unknown = [name for name in given if name not in self._known]
-        obstacle = f"it does not know the argument {unknown[0]!r}" if unknown else _obstacle(**call)
+        obstacle = self._unknown(given, self._known) or _obstacle(**call)
         if obstacle is None:
             return self._rotate(backend, **call)
         if given["config"].apply_rope_fusion and not self._has_engine:

@@ -1,7 +1,7 @@
 """What the replacements of Megatron-Core's functions share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -29,6 +29,10 @@ class Route:
 
     def _run(self, given: dict[str, Any], backend: str) -> Any:
         raise NotImplementedError
+
+    def _unknown(self, given: dict[str, Any], known: Container[str]) -> str | None:
+        unknown = [name for name in given if name not in known]
+        return f"it does not know the argument {unknown[0]!r}" if unknown else None
 
     def _leave(self, given: dict[str, Any], reason: str) -> Any:
         warn(f"rope-kernels is leaving a call to Megatron's own {self._name}: {reason}")
