@@ -46,7 +46,7 @@ class Skinny:
     per_processor: int  # programs
 
 
-# An H200 starts 1.5 programs in a nanosecond, and reads about 2,100 bytes while it writes as many.
+# On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
 ROTATION = Tuning(least_bytes=1400)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
