@@ -35,4 +35,5 @@ def run(
         compiler_params=_COMPILER_PARAMS,
         interpret=_compat.interpreter_params() if interpret else None,
     )
-    return list(launch(*map(jnp.asarray, leaves)))
+    # Without barriers, XLA reads or writes a contiguous slice in place, even at an offset that Mosaic GPU refuses.
+    return list(lax.optimization_barrier(launch(*lax.optimization_barrier(list(map(jnp.asarray, leaves))))))

@@ -167,3 +167,29 @@ def test_results_and_gradients_are_those_of_a_copy(name, call):
 def test_the_compiled_program_has_no_slice(call):
     compiled = jax.jit(lambda qkv: call(qkv[:, :, 6:9], "pallas")).lower(QKV).compile()
     assert not re.search(r" (slice|copy)\(", compiled.as_text())
+
+
+def _in_a_loop(x, backend):
+    def step(start, cache):
+        rotated = rotate(jax.lax.dynamic_slice_in_dim(x, start, 4), backend, POSITIONS[:1])
+        return jax.lax.dynamic_update_slice_in_dim(cache, rotated, start, 0)
+
+    return jax.lax.fori_loop(0, 3, step, 0 * x)
+
+
+# Each slice has a multiple of 256 bytes, so XLA would pass it in place, and begins at no such multiple.
+UNALIGNED = {
+    "positions": lambda x, backend: rotate(x[None, :64, 0], backend, x.reshape(-1)[1:65]),
+    "weight": lambda x, backend: jax_rope.rms_norm_apply(
+        x.reshape(4, 5, 1, 64), x.reshape(-1)[3:67], SPEC, POSITIONS, backend=backend
+    ),
+    "result": lambda x, backend: jax.lax.dynamic_update_slice_in_dim(x, rotate(x[:4], backend, POSITIONS[:1]), 1, 0),
+    "loop": _in_a_loop,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", UNALIGNED)
+def test_contiguous_slices_may_begin_anywhere(name):
+    run = jax.jit(UNALIGNED[name], static_argnums=1)
+    assert_close(*(run(noise(80, 1, 1, 16), backend) for backend in ("pallas", "xla")))
