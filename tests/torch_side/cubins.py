@@ -129,6 +129,14 @@ def fused_lane_sums(capability):
     return found
 
 
+def kernels_seen_by_a_hook(capability):
+    names = set()
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: names.add(fn.name)
+    _kernels_of([call for part in sanitize.PARTS.values() for call, _ in part], capability, 5)
+    positions_kernels(capability)
+    return sorted(names)
+
+
 def kernels_for_many_lengths(capability):
     cases = (
         dataclasses.replace(CASES["qwen2-vl"], batch=batch, length=length, layout=layout)

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from shared_specs._cases import CASES
+from tests import sanitize
 from tests.machine import run
 
 
@@ -46,6 +47,10 @@ def test_the_lanes_of_a_sum_agree_to_the_last_bit():
 
 def test_the_largest_blocks_fit_the_gpus_with_least_shared_memory():
     assert 0 < cubins("most_shared_memory", 86) <= 99 * 1024
+
+
+def test_every_kernel_compiles_while_a_hook_watches():
+    assert set(cubins("kernels_seen_by_a_hook", 90)) == sanitize.kernels_in_source("torch")
 
 
 def test_new_lengths_compile_nothing():

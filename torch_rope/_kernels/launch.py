@@ -6,7 +6,7 @@ rotation's constants follow. Its plan works out all the others from the tensors'
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -18,6 +18,17 @@ _Geometry = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]
 Tensors = Sequence[torch.Tensor]
 
 _MAX_PROGRAMS = 2**31 - 1
+
+
+class _Constant(dict[str, Any]):
+    """A frozen dataclass's fields. If a program sets a compile hook, Triton writes each constant as JSON."""
+
+    def __init__(self, fields: Any) -> None:
+        super().__init__(asdict(fields))
+        vars(self).update(vars(fields))
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
 
 
 @dataclass
@@ -35,6 +46,7 @@ class Launcher:
     def __post_init__(self) -> None:
         if self.programs > _MAX_PROGRAMS:
             raise ValueError("the call needs more than 2**31 thread blocks; make it in parts")
+        self.arguments = tuple([_Constant(each) if is_dataclass(each) else each for each in self.arguments])
 
     def bind(self, ins: Tensors, outs: Tensors, sources: Tensors, stream: int | None) -> tuple[Any, ...]:
         angles = () if self.key is None else (sources, _tables.lookup(self.key, outs[0].device, stream))

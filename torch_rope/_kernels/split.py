@@ -17,17 +17,13 @@ class _Widths:
     block: int
     summed_heads: int  # how many a backward program adds at once
 
-    @property
-    def wider(self) -> int:
-        return max(self.plain, self.v_dim)
-
 
 @triton.jit
 def _copy(sources: tl.tuple, targets: tl.tuple, live: tl.tensor, BACKWARD: tl.constexpr, WIDTHS: tl.constexpr) -> None:
     """Each of the two tuples holds the heads of the keys and of the values, which on one side are both `kv`."""
     source_first: tl.constexpr = 0 if BACKWARD else WIDTHS.plain
     target_first: tl.constexpr = WIDTHS.plain if BACKWARD else 0
-    for done in range(0, WIDTHS.wider, WIDTHS.block):
+    for done in range(0, max(WIDTHS.plain, WIDTHS.v_dim), WIDTHS.block):
         plain = walk.load(sources[0], live, done, WIDTHS.plain - done, WIDTHS.block)
         value = walk.load(sources[1], live, source_first + done, WIDTHS.v_dim - done, WIDTHS.block)
         walk.store(targets[0], live, done, WIDTHS.plain - done, plain)
