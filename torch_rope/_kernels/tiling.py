@@ -21,6 +21,7 @@ class Tuning:
     steps: int = 1  # how many blocks of tokens a program takes in turn
     stages: int = 1  # how many of those it loads at once
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
+    joins: bool = False  # whether a store may take both halves of a head, which gains the norm nothing
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Skinny:
 
 
 # On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
-ROTATION = Tuning(least_bytes=1400)
+ROTATION = Tuning(least_bytes=1400, joins=True)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
@@ -88,6 +89,7 @@ class Form:
     table_adjacent: bool
     adjoint: bool
     inplace: bool
+    joined: bool  # whether one store takes both halves of a head
     blocks: int
     block_tokens: int
     block_pairs: int
@@ -153,7 +155,9 @@ def choose_form(
         per_channel and rotation.table_adjacent,
         per_channel and rotation.adjoint,
         inplace,
-        blocks,
+        # Halves that are stored apart both write to any 32-byte sector that they share, and the L2 cache falls behind.
+        joined=tuning.joins and rotation.pairs * itemsize % 32 != 0 and block_pairs <= 128,
+        blocks=blocks,
         block_tokens=block_tokens,
         block_pairs=block_pairs,
         warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),

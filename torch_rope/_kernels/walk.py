@@ -144,6 +144,12 @@ def store_pairs(
     u, v = pairs
     if ADJACENT:
         store(heads, live, first, 2 * FORM.pairs, tl.interleave(u, v))
+    elif FORM.joined:
+        both = tl.reshape(tl.permute(tl.join(u, v), 0, 1, 3, 2), u.shape[0], u.shape[1], 2 * FORM.block_pairs)
+        index = tl.arange(0, 2 * FORM.block_pairs)[None, None, :]
+        half, pair = index // FORM.block_pairs, index % FORM.block_pairs
+        channel = first + half * FORM.pairs + pair
+        tl.store(heads[0] + channel.to(tl.int64) * heads[1], both, live & (pair < FORM.pairs))
     else:
         store(heads, live, first, FORM.pairs, u)
         store(heads, live, first + FORM.pairs, FORM.pairs, v)
