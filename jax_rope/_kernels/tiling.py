@@ -22,11 +22,12 @@ class Tuning:
     vector_bytes: int = 16
     max_heads: int = 64
     steps: int = 1  # how many blocks a program takes in turn
+    least_bytes: int = 0  # A smaller block takes twice the tokens.
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
         """With tables each thread takes four heads, which share its table loads and trigonometry."""
-        return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls()
+        return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls(least_bytes=4096)
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ def choose_tiling(
     block_heads = max(size for size in range(1, most_heads + 1) if run % size == 0)
     # The power of two that comes nearest to filling the block.
     block_tokens = 1 << (min(tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
+    if block_tokens * block_heads * width * itemsize < tuning.least_bytes and 2 * block_tokens <= tokens:
+        block_tokens *= 2
     if picks_rows:
         block_tokens = min(block_tokens, MAX_PICKED_ROWS)
     if tokens_first and block_tokens * (heads // run * total) * width > 2**31:
