@@ -19,11 +19,12 @@ from tests import launches
 from tests.machine import ROOT
 
 TOOLS = {"memcheck": ["--padding", "1024"], "racecheck": []}
-# A caching allocator would hide an overrun inside its own large block.
+_TIMEOUT = 600  # seconds for a part
+# A caching allocator would hide an overrun inside its own large block. memcheck can hang with XLA's CUDA graphs.
 _ENVIRONMENT = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-    "XLA_FLAGS": "--xla_gpu_autotune_level=0",
+    "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=",
 }
 
 _DEEPSEEK = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
@@ -113,7 +114,8 @@ def run_part(framework, part):
 def _sanitized(tool, framework, part):
     # The frameworks probe the driver with calls that may fail.
     options = ["--tool", tool, *TOOLS[tool], "--report-api-errors", "no", "--error-exitcode", "1", "--print-limit", "5"]
-    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.sanitize", "--bare", framework, part]
+    program = [sys.executable, "-m", "tests.sanitize", "--bare", framework, part]
+    command = ["timeout", "--signal=KILL", str(_TIMEOUT), "compute-sanitizer", *options, *program]
     start, environment = time.monotonic(), {**os.environ, **_ENVIRONMENT}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)

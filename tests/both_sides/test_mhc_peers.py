@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import triton
 
 from shared_specs import MhcSpec, _backends
 from tests import test_mhc
@@ -89,7 +90,12 @@ def test_the_comparison_tells_the_presets_apart():
 @pytest.mark.megatron
 @backends
 @torch.compiler.set_stance("force_eager")
-def test_megatron(backend):
+def test_megatron(backend, monkeypatch):
+    from megatron.core.fusions import fused_mhc_kernels
+
+    for kernel in vars(fused_mhc_kernels).values():
+        if isinstance(kernel, triton.runtime.Autotuner):  # Tuning would compile 200 kernels.
+            monkeypatch.setattr(kernel, "configs", kernel.configs[:1])
     compare(
         backend,
         MhcSpec.megatron(),
