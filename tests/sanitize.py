@@ -19,12 +19,12 @@ from tests import launches
 from tests.machine import ROOT
 
 TOOLS = {"memcheck": ["--padding", "1024"], "racecheck": []}
-_TIMEOUT = 600  # seconds for a part
-# A caching allocator would hide an overrun inside its own large block. memcheck can hang with XLA's CUDA graphs.
+_TIMEOUT = 300  # seconds for a part
+# A caching allocator would hide an overrun inside its own large block.
 _ENVIRONMENT = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-    "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=",
+    "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer=",  # no trial launches, no CUDA graphs
 }
 
 _DEEPSEEK = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")

@@ -188,6 +188,16 @@ UNALIGNED = {
 }
 
 
+@pytest.mark.mosaic
+def test_barriers_hide_slices_from_the_kernel():
+    text = lower_for_cuda(lambda x: UNALIGNED["result"](x, "pallas"), noise(80, 1, 1, 16))
+    assert re.findall("optimization_barrier|@mosaic_gpu_v2", text) == [
+        "optimization_barrier",
+        "@mosaic_gpu_v2",
+        "optimization_barrier",
+    ]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", UNALIGNED)
 def test_contiguous_slices_may_begin_anywhere(name):
