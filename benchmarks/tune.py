@@ -25,7 +25,8 @@ _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
 
 _TRITON = [
-    triton_tiling.Tuning(size * warps, 32, warps) for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
+    triton_tiling.Tuning(size * warps, 32, warps, joins=True)
+    for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [pallas_tiling.Tuning(*sizes) for sizes in itertools.product((4096, 8192), (8, 16), (64, 8, 4))]
 

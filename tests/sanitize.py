@@ -5,6 +5,7 @@ Each tool, framework and part has its own process. It fails on any error, and if
 
 import argparse
 import contextlib
+import faulthandler
 import itertools
 import os
 import re
@@ -115,7 +116,7 @@ def _sanitized(tool, framework, part):
     # The frameworks probe the driver with calls that may fail.
     options = ["--tool", tool, *TOOLS[tool], "--report-api-errors", "no", "--error-exitcode", "1", "--print-limit", "5"]
     program = [sys.executable, "-m", "tests.sanitize", "--bare", framework, part]
-    command = ["timeout", "--signal=KILL", str(_TIMEOUT), "compute-sanitizer", *options, *program]
+    command = ["timeout", "--foreground", "--signal=KILL", str(_TIMEOUT), "compute-sanitizer", *options, *program]
     start, environment = time.monotonic(), {**os.environ, **_ENVIRONMENT}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)
@@ -135,6 +136,7 @@ def main():
     parser.add_argument("--bare", nargs=2, metavar=("FRAMEWORK", "PART"), help="run one part here, with no sanitizer")
     options = parser.parse_args()
     if options.bare:
+        faulthandler.dump_traceback_later(_TIMEOUT - 10, exit=True)  # `timeout` would end only the sanitizer.
         run_part(*options.bare)
         return 0
     jobs = list(itertools.product(options.tools, options.frameworks, options.parts))

@@ -21,7 +21,7 @@ class Tuning:
     steps: int = 1  # how many blocks of tokens a program takes in turn
     stages: int = 1  # how many of those it loads at once
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
-    joins: bool = False  # whether a store may take both halves of a head, which gains the norm nothing
+    joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
 
 
 @dataclass(frozen=True)
