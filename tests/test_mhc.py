@@ -78,6 +78,15 @@ def test_sinkhorn(backend, shape, dtype, spec):
     check(backend, call, [noise(*shape[:-1], shape[-2])], [dtype] * 2, 4e-6, TOLERANCES[dtype])
 
 
+@kernels
+@pytest.mark.parametrize("iterations", [1, 2, 4, 5, 10])
+def test_sinkhorn_goes_back_through_every_iteration(backend, iterations):
+    def call(on, logits, **options):
+        return [on.mhc.sinkhorn(logits, MhcSpec(iterations=iterations), **options)]
+
+    check(backend, call, [3 * noise(5, 3, 3)], ["float32"] * 2, 4e-6, TOLERANCES["float32"])
+
+
 @backends
 @blocks
 def test_coefficients(backend, shape, dtype, spec):

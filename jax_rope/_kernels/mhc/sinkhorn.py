@@ -1,5 +1,6 @@
 """Sinkhorn's iteration, with one matrix on each thread. Its backward pass recomputes the iterates."""
 
+import math
 from typing import Any
 
 import jax
@@ -36,6 +37,19 @@ def run(logits: jax.Array, grad: jax.Array | None, spec: MhcSpec, interpret: boo
         scale = inverse(matrix, dim)
         return (grad - spread((grad * (matrix * scale)).sum(dim), dim)) * scale
 
+    def back_through(grad: jax.Array, start: jax.Array, count: Any, stride: int) -> jax.Array:
+        """Through `count` iterations from `start`, in runs of `stride`. Each run recomputes its own start."""
+
+        def one_run(done: Any, grad: jax.Array) -> jax.Array:
+            end = count - done * stride
+            first = jnp.maximum(end - stride, 0)
+            matrix = iterate(start, first)
+            if stride > 1:
+                return back_through(grad, matrix, end - first, 1)
+            return back(back(grad, matrix * inverse(matrix, _COLUMNS), _ROWS), matrix, _COLUMNS)
+
+        return lax.fori_loop(0, -(-count // stride) if stride > 1 else count, one_run, grad)
+
     def mhc_sinkhorn(number: Any, logits: Any, grad: Any, out: Any) -> None:
         at = walk.span(number, block, tokens)
         logits = tile.load(logits.at[at]).astype(jnp.float32)
@@ -43,15 +57,11 @@ def run(logits: jax.Array, grad: jax.Array | None, spec: MhcSpec, interpret: boo
         softmax = powers * inverse(powers, _ROWS, 0.0)
         last = iterate(softmax + eps, spec.iterations - 1)
 
-        def step_back(done: Any, grad: jax.Array) -> jax.Array:
-            matrix = iterate(softmax + eps, spec.iterations - 2 - done)
-            return back(back(grad, matrix * inverse(matrix, _COLUMNS), _ROWS), matrix, _COLUMNS)
-
         if grad is None:
             result = last * inverse(last, _COLUMNS)
         else:
             grad = back(tile.load(grad.at[at]).astype(jnp.float32), last, _COLUMNS)
-            grad = lax.fori_loop(0, spec.iterations - 1, step_back, grad)
+            grad = back_through(grad, softmax + eps, spec.iterations - 1, math.isqrt(spec.iterations))
             result = softmax * (grad - spread((grad * softmax).sum(_ROWS), _ROWS))
         tile.store(out.at[at], result.astype(out.dtype))
 
