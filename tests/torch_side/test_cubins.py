@@ -54,7 +54,8 @@ def test_every_kernel_compiles_while_a_hook_watches():
 
 
 def test_new_lengths_compile_nothing():
-    assert cubins("kernels_for_many_lengths", 90) == 1
+    """Heads that lie outside their tokens have a kernel of their own."""
+    assert cubins("kernels_for_many_lengths", 90) == 2
 
 
 @pytest.mark.parametrize("capability", [80, 90])

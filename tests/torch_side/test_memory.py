@@ -41,6 +41,17 @@ def test_any_strides(backend, view, inplace):
     assert (out is x) if inplace else torch.equal(x, before)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(("batch", "length"), [(1, 2), (3, 4), (3, 5), (7, 3), (2, 37)])
+def test_heads_outside_their_tokens_are_each_rotated_once(batch, length, inplace):
+    """Blocks of four tokens cross the ends of these sequences."""
+    spec, positions = RopeSpec(48), count(batch * length).view(batch, length)
+    xs = tensor(batch, 5, length, 64), tensor(batch, length, 2, 64, seed=1).transpose(1, 2)
+    before = [x.clone() for x in xs]
+    outs = torch_rope.apply(xs, spec, positions, layout="bhsd", backend="triton", inplace=inplace)
+    assert_rotated(outs, before, spec, positions, layout="bhsd")
+
+
 @both_backends
 def test_expanded_inputs(backend):
     x, positions = tensor(1, 3, 1, 12).expand(2, 3, 4, 12), count(3).expand(2, 3)

@@ -58,7 +58,9 @@ def rope_rotate(
     FORM: tl.constexpr,
 ) -> None:
     """Each run of tokens has `FORM.blocks` programs, and each program takes some heads of one member."""
-    run, block = tl.program_id(0) // FORM.blocks, tl.program_id(0) % FORM.blocks
+    span = tl.cdiv(inner_size, FORM.block_tokens).to(tl.int32) if FORM.by_head else 1  # runs before the next heads
+    line = tl.program_id(0) // span
+    run, block = line // FORM.blocks * span + tl.program_id(0) % span, line % FORM.blocks
     at = walk.locate(run.to(tl.int64) * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
     angles = sources, constants, table_strides, row_count, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale
     for member in tl.static_range(len(xs)):
@@ -68,9 +70,13 @@ def rope_rotate(
 
 
 def plan(xs: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, inplace: bool) -> Launcher:
-    order = walk.Walk(xs[0], sources, decode(key), layout)
-    form = order.form(xs, tiling.ROTATION, inplace)
-    programs = form.runs(order.tokens) * form.blocks
+    rotation = decode(key)
+    order = walk.Walk(xs[0], sources, rotation, layout)
+    # Memory is fastest in the order in which it lies, but then each head would read the tables again.
+    tuning = tiling.ROTATION_BY_HEAD if order.heads_outside and not rotation.tables else tiling.ROTATION
+    form = order.form(xs, tuning, inplace)
+    span = triton.cdiv(order.inner_size, form.block_tokens) if form.by_head else 1
+    programs = triton.cdiv(form.runs(order.tokens), span) * span * form.blocks
     return Launcher(rope_rotate, programs, (*order.arguments(xs, outs), form), {"num_warps": form.warps}, key)
 
 

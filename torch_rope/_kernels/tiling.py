@@ -22,6 +22,7 @@ class Tuning:
     stages: int = 1  # how many of those it loads at once
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
     joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
+    by_head: bool = False  # whether the rotation finishes some heads' tokens before it goes to the next heads
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Skinny:
 
 # On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
 ROTATION = Tuning(least_bytes=1400, joins=True)
+ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
@@ -96,6 +98,7 @@ class Form:
     warps: int
     steps: int
     stages: int
+    by_head: bool
 
     def runs(self, tokens: int) -> int:
         """How many runs of tokens there are, each with `blocks` programs."""
@@ -163,4 +166,5 @@ def choose_form(
         warps=min(16, max(tuning.warps, block_pairs // 256, *(tile.block_kept // 1024 for tile in tiles))),
         steps=tuning.steps,
         stages=tuning.stages if rows > 1 else 1,  # Wide heads would not fit in shared memory.
+        by_head=tuning.by_head,
     )

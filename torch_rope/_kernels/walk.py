@@ -36,7 +36,9 @@ class Walk:
             dims.sort(key=x.stride().__getitem__, reverse=True)
         self._dims = outer, inner = [None, None, *dims][-2:]
         batch, length = _checks.batch_and_length(x.shape, layout)
-        self.tokens = batch * length
+        self.tokens, self.inner_size = batch * length, 1 if inner is None else x.shape[inner]
+        head_step, token_step = _steps(x, self._head_dim, inner)
+        self.heads_outside = head_step > token_step > 0
 
         tables = sources[: rotation.tables]
         self._axes = max(rotation.axes, default=0) + 1
@@ -49,7 +51,7 @@ class Walk:
         else:
             position_strides = [0, 0, 0]
             table_strides = tuple(_strides(self._aligned(table, 1), outer, inner, -2) for table in tables)
-        sizes = (self.tokens, 1 if inner is None else x.shape[inner])
+        sizes = self.tokens, self.inner_size
         row_count = tables[0].shape[-2] if tables else 0
         self._shared = (table_strides, row_count, *position_strides, *sizes, rotation.amplitude, rotation.sin_scale)
 
@@ -81,9 +83,12 @@ def _strides(tensor: torch.Tensor, *dims: int | None) -> tuple[int, ...]:
 def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The outer and inner index of `COUNT` tokens from `first` on, and which of them come before `end`."""
     ahead, outer = tl.arange(0, COUNT), first // inner_size
-    # A 64-bit division for each token would take longer than rotating its only head.
-    past = ahead - tl.minimum((outer + 1) * inner_size - first, COUNT).to(tl.int32)
-    outers = outer + tl.where(past < 0, 0, 1 + past // tl.minimum(inner_size, COUNT).to(tl.int32))
+    if COUNT == 1:  # No load can start before the divisions end, and a small call notices the second one.
+        outers = outer + ahead
+    else:
+        # A 64-bit division for each token would take longer than rotating its only head.
+        past = ahead - tl.minimum((outer + 1) * inner_size - first, COUNT).to(tl.int32)
+        outers = outer + tl.where(past < 0, 0, 1 + past // tl.minimum(inner_size, COUNT).to(tl.int32))
     return outers, first + ahead - outers * inner_size, ahead < tl.minimum(end - first, COUNT).to(tl.int32)
 
 
