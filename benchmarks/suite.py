@@ -90,6 +90,8 @@ SUITE = (
             "Attention block",
             f"{framework}, {case}{', packed QKV' * packed}",
             partial(attention.block, case, framework, packed),
+            # Without a rest the products reach the power limit, and the clock's swings hide the difference.
+            lambda calls, repeats: timer.kernel_times(calls, 2 * repeats, rest=0.012),
         )
         for framework in ("torch.compile", "jit")
         for case, packed in (("llama-3.1", False), ("llama-3.1", True), ("llama-adjacent", False))

@@ -35,10 +35,11 @@ def finish(result: Any) -> Any:
     return result
 
 
-def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 0) -> list[Timing]:
+def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 0, rest: float = 0) -> list[Timing]:
     """The summed kernel time of each call, from a flushed L2 cache. Calls take turns, so drift hits all alike.
 
     If a call is a `chain` of operations, it is the time from its first kernel to the end of its last, per operation.
+    The GPU idles for `rest` seconds before each call.
     """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
     for call in calls:
@@ -46,6 +47,8 @@ def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler can miss the first kernels after it starts, so the first round is thrown away.
         for call in [*calls] * (repeats + 1):
+            if rest:
+                time.sleep(rest)
             finish(flush.fill_(1))
             finish(call())
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]

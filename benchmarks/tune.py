@@ -1,8 +1,9 @@
-"""Times both rotation kernels under other tilings than their defaults: `python -m benchmarks.tune`."""
+"""Times both rotation kernels under their default tilings and others: `python -m benchmarks.tune`."""
 
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -25,10 +26,14 @@ _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
 
 _TRITON = [
-    triton_tiling.Tuning(size * warps, 32, warps, joins=True)
+    replace(tuning, block_bytes=size * warps, warps=warps)
+    for tuning in (triton_tiling.ROTATION, triton_tiling.ROTATION_BY_HEAD)
     for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
-_PALLAS = [pallas_tiling.Tuning(*sizes) for sizes in itertools.product((4096, 8192), (8, 16), (64, 8, 4))]
+_PALLAS = [
+    pallas_tiling.Tuning(*sizes, least_bytes=least)
+    for *sizes, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
+]
 
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
@@ -36,7 +41,7 @@ def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Call
     with mock.patch.object(triton_kernel, "prepared", wraps=triton_kernel.prepared) as prepared:
         _repeats._launchers.clear()
         work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
-    with mock.patch.object(triton_tiling, "ROTATION", tuning):
+    with mock.patch.multiple(triton_tiling, ROTATION=tuning, ROTATION_BY_HEAD=tuning):
         arguments: Any = (*prepared.call_args.args, inplace)
         launcher = triton_kernel.plan(*arguments)
 
