@@ -31,8 +31,8 @@ _TRITON = [
     for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [
-    pallas_tiling.Tuning(*sizes, least_bytes=least)
-    for *sizes, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
+    pallas_tiling.Tuning(size, vector, heads, least_bytes=least)
+    for size, vector, heads, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
 ]
 
 

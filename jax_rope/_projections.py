@@ -33,16 +33,19 @@ def _projection(member: Any) -> Any:
     value = _before(member, ["stablehlo.reshape"])
     if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.dot_general":
         return None
-    x, weight = value.owner.operation.operands
-    if not (x.type.has_static_shape and weight.type.has_static_shape and x.type.shape):
+    product = value.owner.operation
+    x, weight = product.operands
+    if not (x.type.has_static_shape and weight.type.has_static_shape):
         return None
-    columns = math.prod(weight.type.shape) // max(x.type.shape[-1], 1)
+    dims = stablehlo.DotDimensionNumbers(product.attributes["dot_dimension_numbers"])
+    shared = {*dims.rhs_batching_dimensions, *dims.rhs_contracting_dimensions}
+    columns = math.prod(size for dim, size in enumerate(weight.type.shape) if dim not in shared)
     if columns < _LEAST_COLUMNS or math.prod(x.type.shape) * columns < _LEAST_MULTIPLICATIONS:
         return None
     # A barrier would hide quantised operands, and then XLA would not multiply them in 8 bits.
     stored = _before(weight, _MOVES)
-    is_plain = isinstance(stored, ir.BlockArgument) and str(stored.type.element_type) in ("bf16", "f16", "f32")
-    return value.owner.operation if is_plain else None
+    types = {str(each.type.element_type) for each in (x, weight, stored)}
+    return product if isinstance(stored, ir.BlockArgument) and types <= {"bf16", "f16", "f32"} else None
 
 
 def _before(value: Any, names: Container[str]) -> Any:

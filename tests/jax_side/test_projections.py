@@ -1,5 +1,6 @@
 """XLA does not merge the large projections that feed a kernel."""
 
+import contextlib
 import re
 
 import jax
@@ -10,8 +11,10 @@ import jax_rope
 from jax_rope import _projections
 from shared_specs import RopeSpec
 from tests.backends import noise
+from tests.jax_side import meshes
 from tests.jax_side.fused import assert_close
 from tests.jax_side.test_core import lower_for_cuda
+from tests.machine import GPU
 
 SPEC = RopeSpec(128)
 
@@ -33,10 +36,10 @@ def shapes(tokens=1024, columns=(4096, 1024, 1024), stored="bfloat16"):
     return jax.ShapeDtypeStruct((tokens, 4096), "bfloat16"), [jax.ShapeDtypeStruct((4096, n), stored) for n in columns]
 
 
-def chains(function, *arguments):
+def chains(text):
     """How many barriers lie right before the first operand of each product."""
     found, depth = [], {}
-    for result, name, operand in re.findall(r"(%\w+) = stablehlo\.(\w+) (%\w+)", lower_for_cuda(function, *arguments)):
+    for result, name, operand in re.findall(r"(%\w+) = stablehlo\.(\w+) (%\w+)", text):
         depth[result] = depth.get(operand, 0) + 1 if name == "optimization_barrier" else 0
         found += [depth.get(operand, 0)] * (name == "dot_general")
     return found
@@ -45,13 +48,24 @@ def chains(function, *arguments):
 @pytest.mark.mosaic
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])
 def test_each_large_projection_gets_a_chain_of_its_own(stored):
-    assert chains(layer, *shapes(stored=stored)) == [1, 2, 0]
+    assert chains(lower_for_cuda(layer, *shapes(stored=stored))) == [1, 2, 0]
+
+
+def in_8_bits(x, weights):
+    x, *weights = (each.astype("float8_e4m3fn") for each in (x, *weights[:2]))
+    return rotate([jnp.dot(x, each, preferred_element_type="bfloat16").reshape(1, len(x), -1, 128) for each in weights])
+
+
+def stacked(x, weights):
+    return jax.tree.map(lambda each: jax.ShapeDtypeStruct((4, *each.shape), each.dtype), (x, weights))
 
 
 LEFT_ALONE = {
     "few tokens": (layer, shapes(tokens=16)),
     "narrow keys": (layer, shapes(tokens=8192, columns=(4096, 256, 256))),
     "quantised weights": (layer, shapes(stored="float8_e4m3fn")),
+    "a product in 8 bits": (in_8_bits, shapes()),
+    "a batch of narrow keys": (jax.vmap(layer), stacked(*shapes(columns=(4096, 128, 128)))),
     "scaled weights": (lambda x, weights: layer(x, [2 * weight for weight in weights]), shapes()),
     "the portable backend": (lambda x, weights: layer(x, weights, "xla"), shapes()),
     "one member": (lambda x, weights: rotate(project(x, weights)[:1]), shapes()),
@@ -63,12 +77,11 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_other_products_are_left_alone(name):
     function, arguments = LEFT_ALONE[name]
-    assert set(chains(function, *arguments)) == {0}
+    assert set(chains(lower_for_cuda(function, *arguments))) == {0}
 
 
-@pytest.mark.mosaic
-def test_an_export_with_barriers_has_the_same_values_and_gradients(monkeypatch):
-    """In a `scan`, for two platforms, and with one product as both members."""
+def test_barriers_change_no_value_or_gradient(monkeypatch):
+    """In a `scan`, and with one product as both members. On a CPU, XLA stands in for the kernels."""
 
     def run(backend, x, weights):
         def step(x, weights):
@@ -80,10 +93,10 @@ def test_an_export_with_barriers_has_the_same_values_and_gradients(monkeypatch):
 
     monkeypatch.setattr(_projections, "_LEAST_MULTIPLICATIONS", 1)
     arguments = noise(3, 512), [noise(2, 512, 512, seed=seed) / 64 for seed in (1, 2, 3)]
-    with jax.default_matmul_precision("highest"):
-        assert any(chains(lambda *arguments: run("auto", *arguments), *arguments))
-        exported = jax.export.export(jax.jit(lambda *each: run("auto", *each)), platforms=("cpu", "cuda"))(*arguments)
-        assert_close(exported.call(*arguments), run("xla", *arguments))
+    with jax.default_matmul_precision("highest"), contextlib.nullcontext() if GPU else meshes.xla_as_kernels():
+        lowered = jax.jit(run, static_argnums=0).lower("pallas", *arguments)
+        assert sorted(filter(None, chains(lowered.as_text()))) == [1, 2, 3]
+        assert_close(lowered.compile()(*arguments), run("xla", *arguments))
 
 
 @pytest.mark.gpu
