@@ -43,10 +43,11 @@ def test_any_strides(backend, view, inplace):
 
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(("batch", "length"), [(1, 2), (3, 4), (3, 5), (7, 3), (2, 37)])
-def test_heads_outside_their_tokens_are_each_rotated_once(batch, length, inplace):
+@pytest.mark.parametrize(("rotated", "width"), [(48, 64), (36, 36)])
+def test_heads_outside_their_tokens_are_each_rotated_once(rotated, width, batch, length, inplace):
     """Blocks of four tokens cross the ends of these sequences."""
-    spec, positions = RopeSpec(48), count(batch * length).view(batch, length)
-    xs = tensor(batch, 5, length, 64), tensor(batch, length, 2, 64, seed=1).transpose(1, 2)
+    spec, positions = RopeSpec(rotated), count(batch * length).view(batch, length)
+    xs = tensor(batch, 7, length, width), tensor(batch, length, 2, width, seed=1).transpose(1, 2)
     before = [x.clone() for x in xs]
     outs = torch_rope.apply(xs, spec, positions, layout="bhsd", backend="triton", inplace=inplace)
     assert_rotated(outs, before, spec, positions, layout="bhsd")

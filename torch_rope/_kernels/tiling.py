@@ -145,7 +145,8 @@ def choose_form(
     block_tokens = rows // max(tile.block_heads for tile in tiles)
     per_token = itemsize * sum(tile.heads * (2 * rotation.pairs + tile.kept) for tile in tiles)
     if block_tokens * per_token < blocks * tuning.least_bytes:
-        larger = replace(tuning, block_bytes=2 * tuning.block_bytes, least_bytes=0)
+        # More heads share their cos and sin, where more tokens would each need their own.
+        larger = replace(tuning, block_bytes=2 * tuning.block_bytes, max_heads=2 * tuning.max_heads, least_bytes=0)
         return choose_form(members, itemsize, rotation, axes, per_channel, inplace, larger)
     return Form(
         tuple(tiles),
