@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from absl import app, flags
 
 import jax_rope
 import torch_rope
-from benchmarks import timer
+from benchmarks import sweep, timer
 from benchmarks.workload import Workload
 from jax_rope import _primitive
 from jax_rope._kernels import rotate as pallas_kernel
@@ -24,10 +25,11 @@ from torch_rope._kernels import tiling as triton_tiling
 
 _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
+_SWEEP = flags.DEFINE_string("sweep", None, "Instead of --cases, the sweep's rows that match this regular expression.")
 
 _TRITON = [
     replace(tuning, block_bytes=size * warps, warps=warps)
-    for tuning in (triton_tiling.ROTATION, triton_tiling.ROTATION_BY_HEAD)
+    for tuning in (triton_tiling.ROTATION, *(replace(triton_tiling.ROTATION_BY_HEAD, max_heads=n) for n in (2, 4, 8)))
     for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [
@@ -62,23 +64,33 @@ def _pallas(work: Workload, tuning: pallas_tiling.Tuning) -> Callable[[], Any]:
     return functools.partial(lowered.compile(), work.jax_xs, work.jax_sources)
 
 
-def _sweep(name: str, layout: str = "bshd", source: str = "positions", inplace: str = "") -> None:
-    work = Workload(name, _TOKENS.value, layout, source)
-    calls: dict[Any, Callable[[], Any]] = {tuning: _triton(work, tuning, bool(inplace)) for tuning in _TRITON}
+def _compare(title: str, work: Workload, inplace: bool = False) -> None:
+    calls: dict[Any, Callable[[], Any]] = {tuning: _triton(work, tuning, inplace) for tuning in _TRITON}
     if not inplace:
         calls |= {tuning: _pallas(work, tuning) for tuning in _PALLAS}
     check = work.checker()
     for call in calls.values():
         check(timer.finish(call()))
     copy, *timings = timer.kernel_times([work.copy().call, *calls.values()], repeats=7)
-    print(f"{name} {layout} {source} {inplace}: copy {copy.median:.1f} us")
+    print(f"{title}: copy {copy.median:.1f} us")
     for tuning, timing in zip(calls, timings, strict=True):
         print(f"  {type(tuning).__module__.split('_')[0]:6}{timing.median / copy.median:.3f} {tuning}", flush=True)
 
 
+def _compare_case(name: str, layout: str = "bshd", source: str = "positions", inplace: str = "") -> None:
+    _compare(f"{name} {layout} {source} {inplace}", Workload(name, _TOKENS.value, layout, source), bool(inplace))
+
+
 def main(_: list[str]) -> None:
-    for case in _CASES.value:
-        _sweep(*case.split(":"))
+    if _SWEEP.value is None:
+        for case in _CASES.value:
+            _compare_case(*case.split(":"))
+        return
+    chosen = [name for name in sweep.CASES if re.search(_SWEEP.value, name)]
+    if not chosen:
+        raise app.UsageError(f"--sweep={_SWEEP.value} matches none of {list(sweep.CASES)}")
+    for name in chosen:
+        _compare(name, sweep.workload(**sweep.CASES[name]))
 
 
 if __name__ == "__main__":
