@@ -20,7 +20,12 @@ from tests import launches
 from tests.machine import ROOT
 
 TOOLS = {"memcheck": ["--padding", "1024"], "racecheck": []}
-_TIMEOUT = 300  # seconds for a part
+_OPTIONS = {
+    "--report-api-errors": "no",  # The frameworks probe the driver with calls that may fail.
+    "--target-processes": "application-only",  # Its children are compilers, which launch nothing.
+    "--error-exitcode": "1",
+    "--print-limit": "5",
+}
 # A caching allocator would hide an overrun inside its own large block.
 _ENVIRONMENT = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
@@ -112,11 +117,10 @@ def run_part(framework, part):
     print("launched:", *sorted(names))
 
 
-def _sanitized(tool, framework, part):
-    # The frameworks probe the driver with calls that may fail.
-    options = ["--tool", tool, *TOOLS[tool], "--report-api-errors", "no", "--error-exitcode", "1", "--print-limit", "5"]
-    program = [sys.executable, "-m", "tests.sanitize", "--bare", framework, part]
-    command = ["timeout", "--foreground", "--signal=KILL", str(_TIMEOUT), "compute-sanitizer", *options, *program]
+def _sanitized(tool, framework, part, seconds):
+    options = ["--tool", tool, *TOOLS[tool], *itertools.chain(*_OPTIONS.items())]
+    program = [sys.executable, "-m", "tests.sanitize", "--bare", framework, part, f"--timeout={seconds}"]
+    command = ["timeout", "--foreground", "--signal=KILL", str(seconds + 10), "compute-sanitizer", *options, *program]
     start, environment = time.monotonic(), {**os.environ, **_ENVIRONMENT}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)
@@ -125,7 +129,7 @@ def _sanitized(tool, framework, part):
     line = (
         f"{tool:9} {framework:5} {part:8} {time.monotonic() - start:4.0f} s  {summary[0] if summary else 'no summary'}"
     )
-    print(line if clean else f"{line}  FAILED\n{done.stdout[:1500]}\n{done.stderr[-1000:]}", flush=True)
+    print(line if clean else f"{line}  FAILED\n{done.stdout[:1500]}\n{done.stderr[-6000:]}", flush=True)
     return clean, set(launched[1].split() if launched else ())
 
 
@@ -134,14 +138,15 @@ def main():
     for option, choices in (("--tools", TOOLS), ("--frameworks", launches.KERNELS), ("--parts", PARTS)):
         parser.add_argument(option, nargs="+", choices=list(choices), default=list(choices))
     parser.add_argument("--bare", nargs=2, metavar=("FRAMEWORK", "PART"), help="run one part here, with no sanitizer")
+    parser.add_argument("--timeout", type=int, default=300, help="seconds for each part")
     options = parser.parse_args()
     if options.bare:
-        faulthandler.dump_traceback_later(_TIMEOUT - 10, exit=True)  # `timeout` would end only the sanitizer.
+        faulthandler.dump_traceback_later(options.timeout, exit=True)  # `timeout` would end only the sanitizer.
         run_part(*options.bare)
         return 0
     jobs = list(itertools.product(options.tools, options.frameworks, options.parts))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = dict(zip(jobs, pool.map(lambda job: _sanitized(*job), jobs), strict=True))
+        results = dict(zip(jobs, pool.map(lambda job: _sanitized(*job, options.timeout), jobs), strict=True))
     passed = all(clean for clean, _ in results.values())
     for tool, framework in itertools.product(options.tools, options.frameworks):
         launched = set().union(*(results[tool, framework, part][1] for part in options.parts))
