@@ -17,11 +17,12 @@ TAIL = 33  # The last tokens, which are checked. MXFP8's columnwise blocks begin
 _SPEC, _MLA = RopeSpec(128), RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
 _HEADS = (None, 32, 128)
 
-# Each row holds a call, and the number of tokens that makes its largest arrays one token more than 2**31 elements.
+# Each row holds a call, and the number of tokens that makes its largest arrays just over 2**31 elements.
 GROUPS = {
     "rope": {
         "bshd": (launches.rotation(_SPEC, [(1, *_HEADS)], layout="bshd"), 524_289),
         "bhsd": (launches.rotation(_SPEC, [(1, 32, None, 128)], layout="bhsd"), 524_289),
+        "bhsd, width 72": (launches.rotation(RopeSpec(72), [(1, 32, None, 72)], layout="bhsd"), 932_068),
         "tables": (launches.tables("apply_cos_sin", _HEADS, (None, 64), rotary_dim=128), 524_289),
         "norm": (launches.norm(_SPEC, [_HEADS]), 524_289),
         "split_kv": (launches.split_kv(_MLA, 32, 128, 64), 524_289),

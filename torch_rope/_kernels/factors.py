@@ -7,7 +7,7 @@
 import triton
 import triton.language as tl
 
-from torch_rope._kernels import maths
+from torch_rope._kernels import maths, walk
 
 
 @triton.jit
@@ -32,17 +32,17 @@ def _read(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, TABLE: tl.const
     outer, inner, live = tokens
     constants, table_strides, row_count, at, axis_stride = shared
     table, strides = sources[TABLE], table_strides[TABLE]
-    size: tl.constexpr = table.dtype.element_ty.primitive_bitwidth // 8
+    steps = walk.in_elements(table, strides[0]), walk.in_elements(table, strides[1])
     AXES: tl.constexpr = FORM.axes
     for axis in tl.static_range(AXES):
-        start = table + tl.full([], axis, tl.int64) * (strides[2] // size)
+        start = table + tl.full([], axis, tl.int64) * walk.in_elements(table, strides[2])
         if len(sources) > FORM.tables:
             row = tl.load(sources[FORM.tables] + at + axis * axis_stride, live, other=0).to(tl.int64)
             found = (row >= 0) & (row < row_count)
-            u, v = _entries(start + row * (strides[1] // size), strides[3], live & found, FORM)
+            u, v = _entries(start + row * steps[1], strides[3], live & found, FORM)
             u, v = tl.where(found, _widened(u), float("nan")), tl.where(found, _widened(v), float("nan"))
         else:
-            u, v = _entries(start + outer * (strides[0] // size) + inner * (strides[1] // size), strides[3], live, FORM)
+            u, v = _entries(start + outer * steps[0] + inner * steps[1], strides[3], live, FORM)
             u, v = _widened(u), _widened(v)
         if axis == 0:
             for_u, for_v = u, v

@@ -73,7 +73,7 @@ def cos_sin(
     if positions.dtype.element_ty.is_floating():
         fraction *= tl.load(column + _RATES * PAIRS, pair < PAIRS, other=0).to(tl.float32) * _RADIANS_PER_RATE
     turns = tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0)
-    if positions.shape[0] >= 4:
+    if pair.shape[0] == 1 and positions.shape[0] >= 4:
         # A dimension that is added anew passes on no layout. In this one's, each thread would take every token.
         turns = tl.reshape(turns, turns.shape[1])[None, :]
     return _cos_sin(whole, turns, fraction)

@@ -30,8 +30,8 @@ class _Shape:
 def _put(
     out: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, first: tl.tensor, value: tl.tensor
 ) -> None:
-    size: tl.constexpr = out.dtype.element_ty.primitive_bitwidth // 8
-    row = tokens[0] * (strides[0] // size) + tokens[1] * (strides[1] // size) + head.to(tl.int64) * (strides[2] // size)
+    row = tokens[0] * walk.in_elements(out, strides[0]) + tokens[1] * walk.in_elements(out, strides[1])
+    row += head.to(tl.int64) * walk.in_elements(out, strides[2])
     tl.store(out + row[:, None] + (first + tl.arange(0, value.shape[1]))[None, :], value, tokens[2][:, None])
 
 

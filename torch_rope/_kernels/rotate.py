@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from shared_specs._rotation import decode
-from torch_rope._kernels import factors, launch, maths, tiling, walk
+from torch_rope._kernels import factors, launch, maths, tiling, vectors, walk
 from torch_rope._kernels.launch import Launcher, Tensors
 
 
@@ -58,24 +58,28 @@ def rope_rotate(
     FORM: tl.constexpr,
 ) -> None:
     """Each run of tokens has `FORM.blocks` programs, and each program takes some heads of one member."""
-    span = tl.cdiv(inner_size, FORM.block_tokens).to(tl.int32) if FORM.by_head else 1  # runs before the next heads
-    line = tl.program_id(0) // span
-    run, block = line // FORM.blocks * span + tl.program_id(0) % span, line % FORM.blocks
-    at = walk.locate(run.to(tl.int64) * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
+    if FORM.by_head:
+        block, at, vector = walk.locate_by_head(tokens, inner_size, FORM)
+    else:
+        run, block = tl.program_id(0) // FORM.blocks, tl.program_id(0) % FORM.blocks
+        at = walk.locate(run.to(tl.int64) * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
     angles = sources, constants, table_strides, row_count, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale
     for member in tl.static_range(len(xs)):
         if block >= FORM.tiles[member].first_block and block < FORM.tiles[member].end_block:
             x, out = (xs[member], x_strides[member]), (outs[member], out_strides[member])
-            _rotate_block(x, out, block, at, angles, member, FORM)
+            if FORM.vectors > 1:
+                vectors.rotate_block(x, out, block, at, vector, angles, member, FORM)
+            else:
+                _rotate_block(x, out, block, at, angles, member, FORM)
 
 
 def plan(xs: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, inplace: bool) -> Launcher:
     rotation = decode(key)
     order = walk.Walk(xs[0], sources, rotation, layout)
     # Memory is fastest in the order in which it lies, but then each head would read the tables again.
-    tuning = tiling.ROTATION_BY_HEAD if order.heads_outside and not rotation.tables else tiling.ROTATION
-    form = order.form(xs, tuning, inplace)
-    span = triton.cdiv(order.inner_size, form.block_tokens) if form.by_head else 1
+    by_head = order.heads_outside and not rotation.tables and order.tokens * rotation.pairs <= tiling.MAX_PAIRS_BY_HEAD
+    form = order.form(xs, tiling.ROTATION_BY_HEAD if by_head else tiling.ROTATION, inplace)
+    span = form.runs(order.inner_size) if form.by_head else 1
     programs = triton.cdiv(form.runs(order.tokens), span) * span * form.blocks
     return Launcher(rope_rotate, programs, (*order.arguments(xs, outs), form), {"num_warps": form.warps}, key)
 

@@ -7,6 +7,7 @@ from shared_specs._rotation import Rotation
 
 MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
+MAX_PAIRS_BY_HEAD = 2**30  # of one head. That order counts in 32 bits, and may run a sequence past the end.
 PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
 
@@ -23,6 +24,7 @@ class Tuning:
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
     joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
     by_head: bool = False  # whether the rotation finishes some heads' tokens before it goes to the next heads
+    vector_heads: int = 0  # the most heads in a block that is cut into vectors, if there are such blocks
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Skinny:
 
 # On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
 ROTATION = Tuning(least_bytes=1400, joins=True)
-ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True)
+ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True, vector_heads=4)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
@@ -99,10 +101,11 @@ class Form:
     steps: int
     stages: int
     by_head: bool
+    vectors: int = 1  # If a head is cut into several, `block_tokens` counts those.
 
     def runs(self, tokens: int) -> int:
         """How many runs of tokens there are, each with `blocks` programs."""
-        return -(-tokens // (self.block_tokens * self.steps))
+        return -(-tokens * self.vectors // (self.block_tokens * self.steps))
 
 
 def power_above(value: int) -> int:
@@ -169,3 +172,20 @@ def choose_form(
         stages=tuning.stages if rows > 1 else 1,  # Wide heads would not fit in shared memory.
         by_head=tuning.by_head,
     )
+
+
+def in_vectors(form: Form, itemsize: int, tuning: Tuning) -> Form:
+    """Gives each thread 16 bytes of some heads, if whole heads would idle threads and `vectors` can do the job."""
+    vectors, rest = divmod(2 * form.pairs * itemsize, 16)
+    plain = not (form.inplace or form.tables or any(tile.kept for tile in form.tiles))
+    if rest or form.pairs == form.block_pairs or form.reads_adjacent != form.writes_adjacent or not plain:
+        return form
+    tiles, blocks = [], 0
+    for tile in form.tiles:
+        count = -(-tile.heads // tuning.vector_heads)
+        block_heads = -(-tile.heads // count) if count else 1
+        tiles.append(replace(tile, block_heads=block_heads, first_block=blocks, end_block=blocks + count))
+        blocks += count
+    few_heads = 2 * max(tile.block_heads for tile in tiles) <= tuning.vector_heads
+    size = (64 if few_heads else 32) * tuning.warps
+    return replace(form, tiles=tuple(tiles), blocks=blocks, block_tokens=size, warps=tuning.warps, vectors=vectors)
