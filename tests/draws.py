@@ -1,5 +1,7 @@
 """Random specs and shapes, from a NumPy generator."""
 
+import dataclasses
+
 from shared_specs import DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, Yarn
 from shared_specs._cases import Case
 from shared_specs._checks import LAYOUTS
@@ -38,8 +40,8 @@ def rule(random, pairs):
     return name, parameters, build(**parameters)
 
 
-def spec(random):
-    pairs = pick(random, [1 + size(random, 150), 8 * size(random, 16)])
+def spec(random, pairs=None):
+    pairs = pairs or pick(random, [1 + size(random, 150), 8 * size(random, 16)])
     return RopeSpec(
         2 * pairs,
         10 ** random.uniform(2, 7),
@@ -65,3 +67,11 @@ def case(random, most_heads, most_tokens):
         per_batch=pick(random, [True, False]),
         position_dtype=pick(random, ["int32", "int32", "int64", "float32", "float64"]),
     )
+
+
+def whole_heads_outside(random, most_heads, most_tokens):
+    """Both kernels have blocks of their own for these, which `case` seldom draws."""
+    drawn, whole = case(random, most_heads, most_tokens), spec(random, 4 * (2 + size(random, 30)))
+    whole = dataclasses.replace(whole, pairing=pick(random, ["half", "adjacent"]))
+    members = tuple((heads + 1, whole.rotary_dim) for heads, _ in drawn.members)
+    return dataclasses.replace(drawn, spec=whole, members=members, layout="bhsd")

@@ -36,8 +36,8 @@ def generator(request):
     return np.random.default_rng(list(request.node.name.encode()))
 
 
-def check_calls(backend, random, calls):
-    case, dtype = draws.case(random, MOST_HEADS, MOST_TOKENS), pick(random, DTYPES)
+def check_calls(backend, random, calls, draw=draws.case):
+    case, dtype = draw(random, MOST_HEADS, MOST_TOKENS), pick(random, DTYPES)
     options = {"layout": case.layout, "inverse": pick(random, [False, True])}
     # JAX compiles for each length.
     lengths = [draws.size(random, MOST_TOKENS) for _ in range(2 if isinstance(backend, Jax) else calls)]
@@ -52,6 +52,12 @@ def check_calls(backend, random, calls):
 @seeds(SEEDS)
 def test_the_kernels_match_the_reference(backend, seed, request):
     check_calls(backend, generator(request), CALLS)
+
+
+@kernels
+@seeds(16 if GPU else 1)
+def test_whole_heads_outside_their_tokens_match_the_reference(backend, seed, request):
+    check_calls(backend, generator(request), min(CALLS, 12), draws.whole_heads_outside)
 
 
 @frameworks

@@ -68,8 +68,8 @@ def rotate(
     merged = [
         (walk.merged(x, each), walk.merged_sources(sources, each)) for x, each in zip(members, tilings, strict=True)
     ]
-    # The members take turns, so a table's rows are still in the cache when the next one needs them.
-    turns = -(-min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN)
+    # Memory is fastest in the order in which it lies. With tables the members take turns, to find their rows cached.
+    turns = -(-min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN) if sources.tables else 1
     shares = [-(-tiling.blocks // turns) for tiling in tilings]
 
     def rope_rotate(number: Any, inputs: Any, table: Frequencies, *outs: Any) -> None:

@@ -23,11 +23,14 @@ class Tuning:
     max_heads: int = 64
     steps: int = 1  # how many blocks a program takes in turn
     least_bytes: int = 0  # A smaller block takes twice the tokens.
+    outer_heads: int = 4  # `max_heads` where heads lie outside their tokens
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
         """With tables each thread takes four heads, which share its table loads and trigonometry."""
-        return cls(block_bytes=8192, vector_bytes=8, max_heads=8) if rotation.tables else cls(least_bytes=4096)
+        if rotation.tables:
+            return cls(block_bytes=8192, vector_bytes=8, max_heads=8)
+        return cls(least_bytes=4096, outer_heads=2)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,12 @@ def _merge(shape: Sequence[int], position_shape: Sequence[int]) -> list[tuple[in
     return merged if len(merged) > 1 else [*merged, (1, False)]
 
 
+def _longest_run(tokens: int, head_bytes: int) -> int:
+    """The last block repeats its neighbour's tokens: an eighth of all at most, unless that splits 32-byte sectors."""
+    sizes = [1 << bit for bit in range(tokens.bit_length())]
+    return max(size for size in sizes if -tokens % size <= tokens // 8 or (size == 2 and head_bytes % 32))
+
+
 def choose_tiling(
     x_shape: Sequence[int],
     position_shape: Sequence[int],
@@ -104,14 +113,18 @@ def choose_tiling(
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
     width, (_, run, total) = x_shape[-1], window or Window(0, heads, heads)
     rows = max(1, tuning.block_bytes // (width * itemsize))
-    most_heads = min(rows, tuning.max_heads if tokens_first else 4)
+    most_heads = min(rows, tuning.max_heads if tokens_first else tuning.outer_heads)
+    most_tokens = tokens
+    if tuning.least_bytes and not tokens_first:  # Heads fill the block where sequences are short.
+        most_tokens = _longest_run(tokens, width * itemsize)
+        most_heads = max(most_heads, min(tuning.max_heads, (1 << (rows - 1).bit_length()) // most_tokens))
     # Offsets inside a block are 32-bit.
     if not tokens_first:
         most_heads = max(1, min(most_heads, 2**31 // (tokens * width)))
     block_heads = max(size for size in range(1, most_heads + 1) if run % size == 0)
     # The power of two that comes nearest to filling the block.
-    block_tokens = 1 << (min(tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
-    if block_tokens * block_heads * width * itemsize < tuning.least_bytes and 2 * block_tokens <= tokens:
+    block_tokens = 1 << (min(most_tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
+    if block_tokens * block_heads * width * itemsize < tuning.least_bytes and 2 * block_tokens <= most_tokens:
         block_tokens *= 2
     if picks_rows:
         block_tokens = min(block_tokens, MAX_PICKED_ROWS)
@@ -138,7 +151,7 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
 
 
 def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
-    """Whether whole heads can be stored 16 bytes at a time, and their halves only 8, which costs up to 30%."""
-    if rotation.writes_adjacent or width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
+    """Whether heads lie on 16 bytes and their pairs end inside a 32-byte sector. Direct stores cost up to 30% more."""
+    if width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
         return False
     return rotation.pairs * itemsize % 16 == 8 == pairs_per_vector(rotation, width, itemsize, tuning) * itemsize

@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 
 import jax_rope
 from shared_specs import RopeSpec, UnsupportedError, _backends, reference
-from shared_specs._cases import CASES, MODELS
+from shared_specs._cases import CASES, MODELS, Case
 from shared_specs._rotation import PAIRINGS, PLACEMENTS
 from tests.backends import DTYPES, noise
 from tests.machine import GPU
@@ -125,4 +125,12 @@ def test_models_lower_at_any_head_count_pairing_and_placement(case, heads):
     turn = MODELS.index(case) + [1, 3, 12, 71].index(heads)
     spec = dataclasses.replace(case.spec, pairing=PAIRINGS[turn % 4], placement=PLACEMENTS[turn // 4 % 2])
     case = dataclasses.replace(case, spec=spec, members=((heads, case.members[0][1]),), length=1001)
+    assert kernels_in_gradient(case, "bfloat16") == 2
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize(("width", "length"), [(72, 3), (88, 17), (128, 5), (72, 197)])
+def test_short_sequences_inside_their_heads_lower(width, length, pairing):
+    case = Case("short", RopeSpec(width, pairing=pairing), ((16, width), (7, width)), "bhsd", length=length)
     assert kernels_in_gradient(case, "bfloat16") == 2
