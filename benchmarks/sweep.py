@@ -34,8 +34,11 @@ CASES: dict[str, dict[str, Any]] = {
     **{f"width {width}": {"heads": (16, 16), "width": width} for width in (64, 72, 80, 96, 128, 192, 256, 512)},
     **{f"{count} heads": {"heads": (count,)} for count in (1, 2, 7, 28, 71, 128)},
     **{layout: {"layout": layout, "batch": 1 if layout == "thd" else 4} for layout in ("sbhd", "bhsd", "thd")},
-    "bhsd, width 72": {"layout": "bhsd", "batch": 4, "heads": (16, 16), "width": 72},
+    **{
+        f"bhsd, width {width}": {"layout": "bhsd", "batch": 4, "heads": (16, 16), "width": width} for width in (72, 192)
+    },
     **{pairing: {"pairing": pairing} for pairing in ("adjacent", "adjacent_to_half", "half_to_adjacent")},
+    "adjacent, width 72": {"pairing": "adjacent", "heads": (16, 16), "width": 72},
     **{name: {"dtype": getattr(torch, name)} for name in ("float16", "float32")},
     "16,384 tokens": {"tokens": 16384},
     "163,840 tokens": {"tokens": 163840},
