@@ -97,6 +97,16 @@ def _longest_run(tokens: int, head_bytes: int) -> int:
     return max(size for size in sizes if -tokens % size <= tokens // 8 or (size == 2 and head_bytes % 32))
 
 
+def _limits_with_heads_outside(tokens: int, rows: int, width: int, itemsize: int, tuning: Tuning) -> tuple[int, int]:
+    """The most tokens and heads in a block of about `rows` rows."""
+    most_tokens, most_heads = tokens, min(rows, tuning.outer_heads)
+    if tuning.least_bytes:  # Heads fill the block where sequences are short.
+        most_tokens = _longest_run(tokens, width * itemsize)
+        most_heads = max(most_heads, min(tuning.max_heads, (1 << (rows - 1).bit_length()) // most_tokens))
+    # Offsets inside a block are 32-bit.
+    return most_tokens, max(1, min(most_heads, 2**31 // (tokens * width)))
+
+
 def choose_tiling(
     x_shape: Sequence[int],
     position_shape: Sequence[int],
@@ -113,14 +123,10 @@ def choose_tiling(
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
     width, (_, run, total) = x_shape[-1], window or Window(0, heads, heads)
     rows = max(1, tuning.block_bytes // (width * itemsize))
-    most_heads = min(rows, tuning.max_heads if tokens_first else tuning.outer_heads)
-    most_tokens = tokens
-    if tuning.least_bytes and not tokens_first:  # Heads fill the block where sequences are short.
-        most_tokens = _longest_run(tokens, width * itemsize)
-        most_heads = max(most_heads, min(tuning.max_heads, (1 << (rows - 1).bit_length()) // most_tokens))
-    # Offsets inside a block are 32-bit.
-    if not tokens_first:
-        most_heads = max(1, min(most_heads, 2**31 // (tokens * width)))
+    if tokens_first:
+        most_tokens, most_heads = tokens, min(rows, tuning.max_heads)
+    else:
+        most_tokens, most_heads = _limits_with_heads_outside(tokens, rows, width, itemsize, tuning)
     block_heads = max(size for size in range(1, most_heads + 1) if run % size == 0)
     # The power of two that comes nearest to filling the block.
     block_tokens = 1 << (min(most_tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
@@ -151,7 +157,7 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
 
 
 def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
-    """Whether heads lie on 16 bytes and their pairs end inside a 32-byte sector. Direct stores cost up to 30% more."""
+    """Whether heads lie on 16 bytes and half their rotated channels only on 8, so direct stores cost up to 30%."""
     if width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
         return False
     return rotation.pairs * itemsize % 16 == 8 == pairs_per_vector(rotation, width, itemsize, tuning) * itemsize
