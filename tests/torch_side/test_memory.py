@@ -53,37 +53,44 @@ def test_heads_outside_their_tokens_are_each_rotated_once(rotated, width, batch,
     assert_rotated(outs, before, spec, positions, layout="bhsd")
 
 
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
 @pytest.mark.parametrize(
     ("width", "dtype", "heads"),
     [
         (72, torch.bfloat16, (7, 1)),
+        (72, torch.bfloat16, (1,)),
+        (80, torch.float16, (0, 1)),
+        (40, torch.bfloat16, (2, 13, 1)),
         (24, torch.float16, (2,)),
         (12, torch.float32, (3, 0, 4)),
         (320, torch.float32, (5,)),
     ],
 )
-def test_blocks_of_vectors_write_all_of_the_output_and_nothing_else(width, dtype, heads, pairing):
+def test_blocks_of_vectors_write_all_of_the_output_and_nothing_else(width, dtype, heads, pairing, layout):
     """They begin and end inside tokens, and a vector may hold channels of both halves."""
     spec = RopeSpec(width, pairing=pairing, axes=[pair % 3 for pair in range(width // 2)], amplitude=1.5)
     positions = count(3 * 2 * 5).view(3, 2, 5) * 1000.25
-    xs = tuple(tensor(2, each, 5, width, dtype=dtype, seed=each) for each in heads)
-    buffers = [torch.full((3, each + 4, 7, width + 16), 512.0, dtype=dtype, device=DEVICE) for each in heads]
-    outs = tuple(buffer[:2, 1:-3, 1:6, 8:-8] for buffer in buffers)
-    launcher = rotate.plan(xs, outs, (positions,), spec._keys[0], "bhsd", False)
-    assert launcher.arguments[-1].vectors == width * dtype.itemsize // 16
+    sizes = [(each, 5) if layout == "bhsd" else (5, each) for each in heads]
+    xs = tuple(tensor(2, *size, width, dtype=dtype, seed=seed) for seed, size in enumerate(sizes))
+    buffers = [torch.full((3, a + 4, b + 4, width + 16), 512.0, dtype=dtype, device=DEVICE) for a, b in sizes]
+    outs = tuple(buffer[:2, 1:-3, 1:-3, 8:-8] for buffer in buffers)
+    launcher = rotate.plan(xs, outs, (positions,), spec._keys[0], layout, False)
+    form = launcher.arguments[-1]
+    assert (form.vectors > 1, form.with_partners) == (True, sum(heads) == 1 and pairing == "half")
     launcher(xs, outs, (positions,))
-    assert_rotated(outs, xs, spec, positions, layout="bhsd")
+    assert_rotated(outs, xs, spec, positions, layout=layout)
     assert [(buffer != 512).sum() for buffer in buffers] == [x.numel() for x in xs]
 
 
-@pytest.mark.parametrize(("length", "by_head"), [(2**30 // 12, True), (2**32 // 3, False)])
-def test_only_calls_that_can_count_in_32_bits_go_by_head(length, by_head):
+@pytest.mark.parametrize(("length", "fits"), [(2**30 // 12, True), (2**32 // 3, False)])
+def test_only_calls_that_can_count_in_32_bits_go_by_head_or_in_vectors(length, fits):
     x, positions = (
         torch.empty(1, 2, length, 24, dtype=torch.bfloat16, device="meta"),
         torch.empty(length, device="meta"),
     )
-    assert rotate.plan((x,), (x,), (positions,), RopeSpec(24)._keys[0], "bhsd", False).arguments[-1].by_head == by_head
+    form = rotate.plan((x,), (x,), (positions,), RopeSpec(24)._keys[0], "bhsd", False).arguments[-1]
+    assert (form.by_head, form.vectors > 1) == (fits, fits)
 
 
 @both_backends

@@ -82,7 +82,7 @@ def per_token(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tupl
     """What `maths.rotate_pairs` takes, as `[tokens, pairs]`. `angles` holds the kernel's arguments of these names."""
     sources, constants, table_strides, row_count, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale = angles
     outer, inner, live = tokens
-    at = (outer * outer_stride + inner * inner_stride)[:, None]  # into the positions or rows
+    at = walk.offsets(tokens, outer_stride, inner_stride)[:, None]  # into the positions or rows
     shared = constants, table_strides, row_count, at, axis_stride
     cos_u, sin_u, cos_v, sin_v = _find(sources, (outer[:, None], inner[:, None], live[:, None]), shared, FORM)
     return cos_u * cos_scale, sin_u * sin_scale, cos_v * cos_scale, sin_v * sin_scale

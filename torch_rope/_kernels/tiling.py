@@ -1,5 +1,6 @@
 """How the kernels cut tensors into blocks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from shared_specs._rotation import Rotation
 
 MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
-MAX_PAIRS_BY_HEAD = 2**30  # of one head. That order counts in 32 bits, and may run a sequence past the end.
+MAX_PAIRS_IN_32_BITS = 2**30  # of one head. Such a count may run a sequence past the end.
 PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
 
@@ -24,7 +25,8 @@ class Tuning:
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
     joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
     by_head: bool = False  # whether the rotation finishes some heads' tokens before it goes to the next heads
-    vector_heads: int = 0  # the most heads in a block that is cut into vectors, if there are such blocks
+    vector_heads: int = 4  # about how many heads a block has, if it is cut into vectors
+    vector_warps: int = 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Skinny:
 
 # On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
 ROTATION = Tuning(least_bytes=1400, joins=True)
-ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True, vector_heads=4)
+ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True)
 NORM = Tuning(max_kept=MAX_NORM_WIDTH)
 NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
 SPLIT = Tuning()
@@ -101,7 +103,8 @@ class Form:
     steps: int
     stages: int
     by_head: bool
-    vectors: int = 1  # If a head is cut into several, `block_tokens` counts those.
+    vectors: int = 1  # If a head is cut into several, `block_tokens` counts those, and every block has every member.
+    with_partners: bool = False  # whether a vector of the first half brings along its partners in the second
 
     def runs(self, tokens: int) -> int:
         """How many runs of tokens there are, each with `blocks` programs."""
@@ -174,18 +177,27 @@ def choose_form(
     )
 
 
+def wants_vectors(form: Form) -> bool:
+    """Whole heads idle threads unless their width is a power of two. Only full blocks of one token can afford that."""
+    most = max(tile.block_heads for tile in form.tiles)
+    full = form.block_tokens == 1 and not any(tile.heads % max(tile.block_heads, most // 2) for tile in form.tiles)
+    return form.pairs < form.block_pairs and (form.by_head or not full)
+
+
 def in_vectors(form: Form, itemsize: int, tuning: Tuning) -> Form:
-    """Gives each thread 16 bytes of some heads, if whole heads would idle threads and `vectors` can do the job."""
+    """Gives each thread 16 bytes of some heads of each member, if `vectors` can do the job."""
     vectors, rest = divmod(2 * form.pairs * itemsize, 16)
     plain = not (form.inplace or form.tables or any(tile.kept for tile in form.tiles))
-    if rest or form.pairs == form.block_pairs or form.reads_adjacent != form.writes_adjacent or not plain:
+    if rest or form.reads_adjacent != form.writes_adjacent or not plain or not form.blocks:
         return form
-    tiles, blocks = [], 0
-    for tile in form.tiles:
-        count = -(-tile.heads // tuning.vector_heads)
-        block_heads = -(-tile.heads // count) if count else 1
-        tiles.append(replace(tile, block_heads=block_heads, first_block=blocks, end_block=blocks + count))
-        blocks += count
-    few_heads = 2 * max(tile.block_heads for tile in tiles) <= tuning.vector_heads
-    size = (64 if few_heads else 32) * tuning.warps
-    return replace(form, tiles=tuple(tiles), blocks=blocks, block_tokens=size, warps=tuning.warps, vectors=vectors)
+    shares = max(1, sum(tile.heads for tile in form.tiles) // tuning.vector_heads)
+    tiles = tuple(replace(tile, block_heads=-(-tile.heads // shares)) for tile in form.tiles)
+    blocks = max(-(-tile.heads // tile.block_heads) for tile in tiles if tile.heads)
+    heads = sum(tile.block_heads for tile in tiles)
+    # A lone head has no other to share its angles with, so its two halves do.
+    with_partners = heads == 1 and not form.reads_adjacent
+    if with_partners:
+        vectors = form.pairs // math.gcd(form.pairs, 16 // itemsize)
+    size = 32 * tuning.vector_warps * (1 if heads > 2 else 2)
+    form = replace(form, tiles=tiles, blocks=blocks, block_tokens=size, warps=tuning.vector_warps)
+    return replace(form, vectors=vectors, with_partners=with_partners)

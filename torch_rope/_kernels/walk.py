@@ -13,7 +13,7 @@ import triton.language as tl
 
 from shared_specs import _checks
 from shared_specs._rotation import Rotation
-from torch_rope._kernels.tiling import Form, Tuning, choose_form, in_vectors
+from torch_rope._kernels.tiling import Form, Tuning, choose_form
 
 # Compiling for the values of these arguments would make a kernel for each length.
 LENGTHS = ["row_count", "axis_stride", "outer_stride", "inner_stride", "tokens", "inner_size"]
@@ -68,8 +68,7 @@ class Walk:
     def form(self, members: Sequence[torch.Tensor], tuning: Tuning, inplace: bool = False) -> Form:
         sizes = [(x.shape[self._head_dim], x.shape[-1]) for x in members]
         itemsize = max(x.itemsize for x in members)
-        form = choose_form(sizes, itemsize, self._rotation, self._axes, self._per_channel, inplace, tuning)
-        return in_vectors(form, itemsize, tuning) if tuning.vector_heads else form
+        return choose_form(sizes, itemsize, self._rotation, self._axes, self._per_channel, inplace, tuning)
 
 
 def _steps(tensor: torch.Tensor, *dims: int | None) -> list[int]:
@@ -94,16 +93,19 @@ def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.co
 
 
 @triton.jit
-def locate_by_head(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def locate_in_32_bits(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """The program's block of heads, its tokens as `locate` gives them, and the vector that it takes of each.
 
-    A block of heads goes through one sequence before the next block does. The counts fit 32 bits, which divide faster.
+    `by_head`, a block of heads goes through one sequence before the next block does. 32-bit counts divide faster.
     """
     program, inner_size = tl.program_id(0).to(tl.uint32), inner_size.to(tl.uint32)
-    span = tl.cdiv(inner_size * FORM.vectors, FORM.block_tokens)
-    line = program // span
-    index = (line // FORM.blocks * span + program % span) * FORM.block_tokens
-    index += tl.arange(0, FORM.block_tokens).to(tl.uint32)
+    if FORM.by_head:
+        span = tl.cdiv(inner_size * FORM.vectors, FORM.block_tokens)
+        line = program // span
+        run = line // FORM.blocks * span + program % span
+    else:
+        line, run = program, program // FORM.blocks
+    index = run * FORM.block_tokens + tl.arange(0, FORM.block_tokens).to(tl.uint32)
     token = index // FORM.vectors
     tokens = (token // inner_size).to(tl.int64), (token % inner_size).to(tl.int64), token < end.to(tl.uint32)
     return (line % FORM.blocks).to(tl.int32), tokens, (index % FORM.vectors).to(tl.int32)
@@ -116,9 +118,14 @@ def in_elements(base: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def offsets(tokens: tl.tuple, outer_step: tl.tensor, inner_step: tl.tensor) -> tl.tensor:
+    return tokens[0] * outer_step + tokens[1] * inner_step
+
+
+@triton.jit
 def heads(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor) -> tl.tuple:
     """Pointers to the first channel of each head, and the step to the next channel."""
-    token = tokens[0] * in_elements(base, strides[0]) + tokens[1] * in_elements(base, strides[1])
+    token = offsets(tokens, in_elements(base, strides[0]), in_elements(base, strides[1]))
     return base + (token[:, None, None] + head.to(tl.int64) * in_elements(base, strides[2])), strides[3]
 
 
