@@ -46,6 +46,8 @@ PARTS = {
         (launches.rotation(_AXES, [(2, 5, None, 40)], "float32", "bhsd"), 19),
         (launches.rotation(RopeSpec(72), [(3, 7, None, 72), (3, 1, None, 72)], layout="bhsd"), 5),
         (launches.rotation(RopeSpec(88, pairing="adjacent"), [(2, 2, None, 88)], "float16", "bhsd"), 37),
+        (launches.rotation(RopeSpec(72), [(None, 1, 72)]), 37),
+        (launches.rotation(RopeSpec(72), [(None, 9, 72), (None, 2, 72)], "float32"), 37),
         (launches.tables("apply_cos_sin", (None, 5, 96), (None, 48), rotary_dim=96), 37),
         (launches.tables("apply_cos_sin", (None, 3, 26), (3, 20), rotary_dim=20, pairing="adjacent"), 19),
         (launches.tables("apply_angles", (None, 3, 80), (5, 36), "float32", rotary_dim=72), 37),

@@ -56,8 +56,9 @@ def test_models_in_every_dtype_over_many_blocks(backend, case, dtype):
         (RopeSpec(72, pairing="adjacent"), 72, "bhsd", "bfloat16"),
         (RopeSpec(24, pairing="half_to_adjacent", placement="trailing"), 56, "bshd", "float16"),
         (RopeSpec(36, pairing="adjacent"), 44, "thd", "float32"),
+        (RopeSpec(72), 72, "bshd", "float32"),
     ],
-    ids=["88", "104", "partial", "float32", "adjacent", "partial to adjacent", "adjacent float32"],
+    ids=["88", "104", "partial", "float32", "adjacent", "partial to adjacent", "adjacent float32", "72 in float32"],
 )
 def test_pairs_that_end_between_two_vectors(backend, spec, width, layout, dtype):
     xs, positions = Case("halves", spec, ((4, width), (1, width)), layout, batch=1, length=5).inputs()

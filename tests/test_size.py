@@ -23,6 +23,7 @@ GROUPS = {
         "bshd": (launches.rotation(_SPEC, [(1, *_HEADS)], layout="bshd"), 524_289),
         "bhsd": (launches.rotation(_SPEC, [(1, 32, None, 128)], layout="bhsd"), 524_289),
         "bhsd, width 72": (launches.rotation(RopeSpec(72), [(1, 32, None, 72)], layout="bhsd"), 932_068),
+        "3 heads of 72": (launches.rotation(RopeSpec(72), [(None, 3, 72)]), 9_942_055),
         "tables": (launches.tables("apply_cos_sin", _HEADS, (None, 64), rotary_dim=128), 524_289),
         "norm": (launches.norm(_SPEC, [_HEADS]), 524_289),
         "split_kv": (launches.split_kv(_MLA, 32, 128, 64), 524_289),

@@ -24,13 +24,16 @@ class Tuning:
     steps: int = 1  # how many blocks a program takes in turn
     least_bytes: int = 0  # A smaller block takes twice the tokens.
     outer_heads: int = 4  # `max_heads` where heads lie outside their tokens
+    even_heads: float = math.inf  # A block takes a power of two of heads, if that can be this many.
+    folds_from: float = math.inf  # the bytes from which `_fold` gains more than its pass over the positions takes
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
         """With tables each thread takes four heads, which share its table loads and trigonometry."""
         if rotation.tables:
-            return cls(block_bytes=8192, vector_bytes=8, max_heads=8)
-        return cls(least_bytes=4096, outer_heads=2)
+            even_heads = 2 if rotation.pairs.bit_count() > 1 else math.inf
+            return cls(block_bytes=8192, vector_bytes=8, max_heads=8, even_heads=even_heads)
+        return cls(least_bytes=4096, outer_heads=2, even_heads=1, folds_from=2**24)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Tiling:
     shape: tuple[int, ...]  # x without its channels, after merging dimensions
     varies: tuple[bool, ...]  # whether positions vary along each
     block: tuple[int, int]
+    folded: tuple[int, int] = (1, 1)  # how many heads outside the tokens, and inside, `shape` counts as more tokens
 
     @property
     def token_dim(self) -> int:
@@ -97,6 +101,17 @@ def _longest_run(tokens: int, head_bytes: int) -> int:
     return max(size for size in sizes if -tokens % size <= tokens // 8 or (size == 2 and head_bytes % 32))
 
 
+def _fold(dims: list[tuple[int, bool]]) -> tuple[list[tuple[int, bool]], tuple[int, int]]:
+    """Takes heads as more tokens, where blocks would otherwise begin inside 32-byte sectors. See `Tiling.folded`."""
+    *outer, (first, tokens_first), (second, _) = dims
+    if tokens_first and second % 2:
+        return [*(outer or [(1, False)]), (first * second, True)], (1, second)
+    if not tokens_first and second < 128 and second % 16 and second.bit_count() > 1:
+        heads = math.gcd(first, 16)
+        return [*outer, (first // heads, False), (heads * second, True)], (heads, 1)
+    return dims, (1, 1)
+
+
 def _limits_with_heads_outside(tokens: int, rows: int, width: int, itemsize: int, tuning: Tuning) -> tuple[int, int]:
     """The most tokens and heads in a block of about `rows` rows."""
     most_tokens, most_heads = tokens, min(rows, tuning.outer_heads)
@@ -116,18 +131,23 @@ def choose_tiling(
     window: Window | None = None,
 ) -> Tiling:
     """With a `window`, the heads stay last, and a block's heads are neighbours in the wider array too."""
-    dims = _merge(x_shape[:-1], position_shape)
+    dims, folded, width = _merge(x_shape[:-1], position_shape), (1, 1), x_shape[-1]
     if window and dims[-1][1]:
         dims.append((1, False))
+    if not window and width * itemsize % 32 and math.prod(x_shape) * itemsize >= tuning.folds_from:
+        dims, folded = _fold(dims)
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
-    width, (_, run, total) = x_shape[-1], window or Window(0, heads, heads)
+    _, run, total = window or Window(0, heads, heads)
     rows = max(1, tuning.block_bytes // (width * itemsize))
     if tokens_first:
         most_tokens, most_heads = tokens, min(rows, tuning.max_heads)
     else:
         most_tokens, most_heads = _limits_with_heads_outside(tokens, rows, width, itemsize, tuning)
     block_heads = max(size for size in range(1, most_heads + 1) if run % size == 0)
+    even = math.gcd(run, 1 << (most_heads.bit_length() - 1))
+    if tokens_first and not picks_rows and even >= tuning.even_heads and even * _longest_run(tokens, 0) >= rows:
+        block_heads = even  # Threads divide a block by twos, and those left over repeat the others' work.
     # The power of two that comes nearest to filling the block.
     block_tokens = 1 << (min(most_tokens, max(1, 4 * rows // (3 * block_heads))).bit_length() - 1)
     if block_tokens * block_heads * width * itemsize < tuning.least_bytes and 2 * block_tokens <= most_tokens:
@@ -137,7 +157,7 @@ def choose_tiling(
     if tokens_first and block_tokens * (heads // run * total) * width > 2**31:
         block_tokens = 1
     block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
-    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block)
+    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block, folded)
 
 
 def runs(count: int) -> list[tuple[int, int]]:
@@ -157,7 +177,8 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
 
 
 def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
-    """Whether heads lie on 16 bytes and half their rotated channels only on 8, so direct stores cost up to 30%."""
+    """Whether heads lie on 16 bytes and their pairs end in a run so short that direct stores cost up to 30%."""
     if width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
         return False
-    return rotation.pairs * itemsize % 16 == 8 == pairs_per_vector(rotation, width, itemsize, tuning) * itemsize
+    short = rotation.pairs % 8 == 4 or rotation.pairs * itemsize % 16 == 8
+    return short and pairs_per_vector(rotation, width, itemsize, tuning) * itemsize >= 8

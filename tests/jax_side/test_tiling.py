@@ -1,0 +1,78 @@
+"""Head counts and lengths that Pallas's blocks do not cut evenly."""
+
+import dataclasses
+import math
+from unittest import mock
+
+import jax
+import pytest
+
+from jax_rope._kernels import rotate
+from jax_rope._kernels.tiling import Tuning, choose_tiling
+from shared_specs import RopeSpec
+from shared_specs._cases import Case
+from shared_specs._rotation import PAIRINGS, decode
+from tests.backends import Jax, check_backward, check_forward
+from tests.jax_side.test_core import KERNEL, kernels_in_gradient
+
+SPEC = RopeSpec(24, axes=[pair % 3 for pair in range(12)])
+TUNING = Tuning.of(decode(SPEC._keys[0]))
+
+
+@pytest.fixture
+def folds():
+    """Small arrays fold as large ones do. Gives the set of the folds so far."""
+    seen = set()
+
+    def choose(x_shape, position_shape, itemsize, picks_rows, tuning, window):
+        eager = dataclasses.replace(tuning, folds_from=0)
+        tiling = choose_tiling(x_shape, position_shape, itemsize, picks_rows, eager, window)
+        seen.add(tiling.folded)
+        return tiling
+
+    jax.clear_caches()
+    with mock.patch.object(rotate, "choose_tiling", choose):
+        yield seen
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("layout", "per_batch", "expected"),
+    [
+        ("bhsd", False, {(8, 1), (2, 1)}),
+        ("bhsd", True, {(4, 1), (1, 1)}),
+        ("bshd", False, {(1, 1), (1, 3)}),
+        ("bshd", True, {(1, 1), (1, 3)}),
+    ],
+)
+def test_heads_that_count_as_tokens_keep_their_positions(folds, layout, per_batch, expected):
+    case = Case("folds", SPEC, ((4, 24), (3, 24)), layout, length=5, per_batch=per_batch, position_dtype="float32")
+    xs, positions = case.inputs()
+    check_forward(Jax(KERNEL), xs, SPEC, positions, "bfloat16", layout=layout)
+    check_backward(Jax(KERNEL), xs, SPEC, positions, "bfloat16", layout=layout)
+    assert folds == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layout", "heads", "length"), [("bhsd", 16, 3), ("bshd", 5, 1001)])
+def test_large_arrays_that_fold(layout, heads, length):
+    batch = int(TUNING.folds_from) // (heads * length * 144) + 1
+    xs, positions = Case("folds", RopeSpec(72), ((heads, 72),), layout, batch, length).inputs()
+    check_forward(Jax("pallas"), xs, RopeSpec(72), positions, "bfloat16", layout=layout)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize(("layout", "dtype"), [("bhsd", "bfloat16"), ("bshd", "float16"), ("sbhd", "float32")])
+def test_large_arrays_of_awkward_heads_lower(layout, dtype, pairing):
+    case = Case("large", RopeSpec(72, pairing=pairing), ((14, 72), (5, 72)), layout, batch=9999, length=3)
+    assert kernels_in_gradient(case, dtype) == 2
+
+
+@pytest.mark.parametrize("width", [64, 72, 80, 96, 128, 192])
+def test_no_head_count_leaves_threads_without_rows_of_their_own(width):
+    """A warpgroup shares out only the factors of two in a block's rows."""
+    for heads in range(1, 129):
+        rows = math.prod(choose_tiling((1, 2**18, heads, width), (1, 2**18, 1), 2, False, TUNING).block)
+        assert rows.bit_count() == 1
+        assert 4096 <= rows * width * 2 < 8192
