@@ -40,6 +40,13 @@ CASES: dict[str, dict[str, Any]] = {
     **{pairing: {"pairing": pairing} for pairing in ("adjacent", "adjacent_to_half", "half_to_adjacent")},
     "adjacent, width 72": {"pairing": "adjacent", "heads": (16, 16), "width": 72},
     **{name: {"dtype": getattr(torch, name)} for name in ("float16", "float32")},
+    "float32, width 72": {"dtype": torch.float32, "heads": (16, 16), "width": 72},
+    **{
+        f"{' + '.join(map(str, heads))} heads, width {width}": {"heads": heads, "width": width}
+        for heads, width in (((1,), 72), ((9, 3), 72), ((28, 4), 80), ((14, 2), 96))
+    },
+    "bhsd, 2 heads, width 72": {"layout": "bhsd", "batch": 4, "heads": (2,), "width": 72},
+    "bhsd, length 3, width 72": {"layout": "bhsd", "batch": 9706, "heads": (16, 16), "width": 72},
     "16,384 tokens": {"tokens": 16384},
     "163,840 tokens": {"tokens": 163840},
     "1,048,576 tokens, 4 + 1 heads": {"tokens": 2**20, "heads": (4, 1)},

@@ -29,14 +29,14 @@ _SWEEP = flags.DEFINE_string("sweep", None, "Instead of --cases, the sweep's row
 
 _BY_HEAD = [replace(triton_tiling.ROTATION_BY_HEAD, max_heads=n, vector_heads=n) for n in (2, 4, 8)]
 _TRITON = [
-    replace(tuning, block_bytes=size * warps, warps=warps)
+    replace(tuning, block_bytes=size * warps, warps=warps, vector_warps=warps)
     for tuning in (triton_tiling.ROTATION, triton_tiling.ROTATION_BY_HEAD, *_BY_HEAD)
     for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [
     pallas_tiling.Tuning(size, vector, heads, least_bytes=least)
     for size, vector, heads, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
-] + [pallas_tiling.Tuning(least_bytes=4096, outer_heads=heads) for heads in (1, 2)]
+] + [pallas_tiling.Tuning(least_bytes=4096, outer_heads=n, even_heads=1, folds_from=2**24) for n in (1, 2)]
 
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:

@@ -12,6 +12,7 @@ from shared_specs import RopeSpec, _accuracy, _checks, reference
 from shared_specs._cases import CASES, Case
 
 _SAMPLED_TOKENS = 16
+_SAMPLED_SEQUENCES = 8
 # Peers round cos and sin to bfloat16 and form angles in float32, so they only have to be the same function.
 _PEER_TOLERANCE = 0.02
 
@@ -107,6 +108,9 @@ class Workload:
 
         def sample(arrays: Sequence[Any]) -> list[Any]:
             tensors = (x.detach() if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in arrays)
+            if self.case.batch > _SAMPLED_SEQUENCES:
+                sequences = torch.linspace(0, self.case.batch - 1, _SAMPLED_SEQUENCES, device="cuda").long()
+                tensors = (x.index_select(self.layout.index("b"), sequences) for x in tensors)
             return [x.index_select(axis, tokens).double().cpu().numpy() for x in tensors]
 
         def check(outputs: Any) -> None:
