@@ -54,7 +54,7 @@ def test_heads_outside_their_tokens_are_each_rotated_once(rotated, width, batch,
 
 
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
-@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize("pairing", PAIRINGS)
 @pytest.mark.parametrize(
     ("width", "dtype", "heads"),
     [
@@ -77,10 +77,15 @@ def test_blocks_of_vectors_write_all_of_the_output_and_nothing_else(width, dtype
     outs = tuple(buffer[:2, 1:-3, 1:-3, 8:-8] for buffer in buffers)
     launcher = rotate.plan(xs, outs, (positions,), spec._keys[0], layout, False)
     form = launcher.arguments[-1]
-    assert (form.vectors > 1, form.with_partners) == (True, sum(heads) == 1 and pairing == "half")
+    assert (form.vectors > 1, form.in_pairs) == (True, sum(heads) == 1 or pairing.endswith("adjacent"))
     launcher(xs, outs, (positions,))
     assert_rotated(outs, xs, spec, positions, layout=layout)
     assert [(buffer != 512).sum() for buffer in buffers] == [x.numel() for x in xs]
+
+
+def test_many_members_keep_whole_heads_which_fit_the_registers():
+    xs = (torch.empty(1, 5, 1, 72, dtype=torch.bfloat16),) * 48
+    assert rotate.plan(xs, xs, (count(5),), RopeSpec(72)._keys[0], "bshd", False).arguments[-1].vectors == 1
 
 
 @pytest.mark.parametrize(("length", "fits"), [(2**30 // 12, True), (2**32 // 3, False)])

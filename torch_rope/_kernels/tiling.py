@@ -9,6 +9,7 @@ from shared_specs._rotation import Rotation
 MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
 MAX_PAIRS_IN_32_BITS = 2**30  # of one head. Such a count may run a sequence past the end.
+MAX_VECTOR_HEADS = 16  # More would not fit a thread's registers.
 PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
 
@@ -25,7 +26,7 @@ class Tuning:
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
     joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
     by_head: bool = False  # whether the rotation finishes some heads' tokens before it goes to the next heads
-    vector_heads: int = 4  # about how many heads a block has, if it is cut into vectors
+    vector_heads: int = 4  # the heads that a block of vectors aims for, though it has one of each member
     vector_warps: int = 2
 
 
@@ -104,7 +105,7 @@ class Form:
     stages: int
     by_head: bool
     vectors: int = 1  # If a head is cut into several, `block_tokens` counts those, and every block has every member.
-    with_partners: bool = False  # whether a vector of the first half brings along its partners in the second
+    in_pairs: bool = False  # whether a vector's thread writes both channels of its pairs
 
     def runs(self, tokens: int) -> int:
         """How many runs of tokens there are, each with `blocks` programs."""
@@ -185,19 +186,20 @@ def wants_vectors(form: Form) -> bool:
 
 
 def in_vectors(form: Form, itemsize: int, tuning: Tuning) -> Form:
-    """Gives each thread 16 bytes of some heads of each member, if `vectors` can do the job."""
+    """Cuts heads into vectors of 16 bytes, if `vectors` can do the job."""
     vectors, rest = divmod(2 * form.pairs * itemsize, 16)
     plain = not (form.inplace or form.tables or any(tile.kept for tile in form.tiles))
-    if rest or form.reads_adjacent != form.writes_adjacent or not plain or not form.blocks:
+    if rest or not plain or not form.blocks:
         return form
     shares = max(1, sum(tile.heads for tile in form.tiles) // tuning.vector_heads)
     tiles = tuple(replace(tile, block_heads=-(-tile.heads // shares)) for tile in form.tiles)
     blocks = max(-(-tile.heads // tile.block_heads) for tile in tiles if tile.heads)
     heads = sum(tile.block_heads for tile in tiles)
+    if heads > MAX_VECTOR_HEADS:
+        return form
     # A lone head has no other to share its angles with, so its two halves do.
-    with_partners = heads == 1 and not form.reads_adjacent
-    if with_partners:
+    if heads == 1 and not form.writes_adjacent:
         vectors = form.pairs // math.gcd(form.pairs, 16 // itemsize)
     size = 32 * tuning.vector_warps * (1 if heads > 2 else 2)
     form = replace(form, tiles=tiles, blocks=blocks, block_tokens=size, warps=tuning.vector_warps)
-    return replace(form, vectors=vectors, with_partners=with_partners)
+    return replace(form, vectors=vectors, in_pairs=heads == 1 or form.writes_adjacent)

@@ -1,7 +1,8 @@
-"""The rotation's block for widths that are no power of two, where heads are few or lie outside their tokens.
+"""The rotation's block for widths that are no power of two, where whole heads would leave up to half the threads idle.
 
-Whole heads would leave up to half the threads idle. Here each thread takes one vector of channels, wherever in a token
-it falls, and the same vector of a few more heads of each member, which share its angles.
+A thread writes a vector of channels, wherever in a token it falls, and the same vector of a few more heads of each
+member, which share its angles. With `FORM.in_pairs` it writes both channels of its pairs. Otherwise it only reads the
+partners, and another thread writes them.
 """
 
 import triton
@@ -11,17 +12,34 @@ from torch_rope._kernels import maths, walk
 
 
 @triton.jit
-def _pointers(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple) -> tl.tuple:
-    """To one head's vectors and to their partners, as `[vectors, 1, channels]`, and the step to the next head."""
-    first, step = walk.heads(base, strides, tokens, head)
-    own, other = first + channels[0].to(tl.int64) * step, first + channels[1].to(tl.int64) * step
-    return own, other, walk.in_elements(base, strides[2])
+def _channels(vector: tl.tensor, ADJACENT: tl.constexpr, JOINED: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """The two runs of channels that hold each vector's pairs, as `[vectors, 1, channels]`. `JOINED`, the first is both.
+
+    A single load of adjacent pairs would make Triton move them between threads.
+    """
+    SIZE: tl.constexpr = (1 if FORM.in_pairs else 2) * FORM.pairs // FORM.vectors
+    first = vector[:, None, None] * (2 * SIZE if ADJACENT else SIZE)
+    first += tl.arange(0, 2 * SIZE if JOINED else SIZE)[None, None, :]
+    second = first + (SIZE if ADJACENT else FORM.pairs)
+    if not FORM.in_pairs:
+        first, second = first % (2 * FORM.pairs) if ADJACENT else first, second % (2 * FORM.pairs)
+    return first, second
 
 
 @triton.jit
-def _swapped(value: tl.tensor) -> tl.tensor:
-    u, v = tl.split(tl.reshape(value, value.shape[0], 1, value.shape[2] // 2, 2))
-    return tl.interleave(v, u)
+def _pointers(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple) -> tl.tuple:
+    """To both runs of one head, and the step to the next head."""
+    start, step = walk.heads(base, strides, tokens, head)
+    first, second = start + channels[0].to(tl.int64) * step, start + channels[1].to(tl.int64) * step
+    return first, second, walk.in_elements(base, strides[2])
+
+
+@triton.jit
+def _load_pairs(first: tl.tensor, second: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    u, v = tl.load(first, mask), tl.load(second, mask)
+    if FORM.reads_adjacent:
+        u, v = tl.split(tl.reshape(tl.permute(tl.join(u, v), 0, 1, 3, 2), u.shape[0], 1, u.shape[2], 2))
+    return u, v
 
 
 @triton.jit
@@ -29,41 +47,41 @@ def _load(pointers: tl.tuple, live: tl.tensor, block: tl.tensor, MEMBER: tl.cons
     """With heads as a dimension, Triton would give the angles another layout than the data, and index both."""
     HEADS: tl.constexpr = FORM.tiles[MEMBER].block_heads
     TOTAL: tl.constexpr = FORM.tiles[MEMBER].heads
-    own, other, step = pointers
+    first, second, step = pointers
     loaded: tl.tuple = ()
     for index in tl.static_range(HEADS):
         mask = live if (FORM.blocks - 1) * HEADS + index < TOTAL else live & (block * HEADS + index < TOTAL)
-        value = tl.load(own, mask)
-        loaded += ((value, _swapped(value) if FORM.reads_adjacent else tl.load(other, mask), mask),)
-        own, other = own + step, other + step
+        loaded += ((_load_pairs(first, second, mask, FORM), mask),)
+        first, second = first + step, second + step
     return loaded
 
 
 @triton.jit
 def _store(pointers: tl.tuple, loaded: tl.tuple, factors: tl.tuple, FORM: tl.constexpr) -> None:
-    own, other, step = pointers
+    first, second, step = pointers
     for index in tl.static_range(len(loaded)):
-        value, partner, mask = loaded[index]
-        value, partner = maths.rotate_pairs(value, partner, factors)
-        tl.store(own, value, mask)
-        if FORM.with_partners:
-            tl.store(other, partner, mask)
-        own, other = own + step, other + step
+        pairs, mask = loaded[index]
+        u, v = maths.rotate_pairs(pairs[0], pairs[1], factors)
+        tl.store(first, tl.interleave(u, v) if FORM.writes_adjacent else u, mask)
+        if FORM.in_pairs and not FORM.writes_adjacent:
+            tl.store(second, v, mask)
+        first, second = first + step, second + step
 
 
 @triton.jit
-def _factors(angles: tl.tuple, tokens: tl.tuple, channel: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _factors(angles: tl.tuple, tokens: tl.tuple, vector: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Those with which `maths.rotate_pairs` gives the vector's own channels first."""
     sources, constants, _, _, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale = angles
-    if FORM.reads_adjacent:
-        pair, is_first = channel // 2, channel % 2 == 0
-    elif FORM.with_partners:
-        pair, is_first = channel, True
-    else:
-        pair, is_first = channel % FORM.pairs, channel < FORM.pairs
+    channel = _channels(vector, False, False, FORM)[0]
+    pair = channel if FORM.in_pairs else channel % FORM.pairs
     positions = sources[0] + walk.offsets(tokens, outer_stride, inner_stride)[:, None, None]
     cos, sin = maths.cos_sin(positions, axis_stride, tokens[2][:, None, None], constants, pair, FORM.pairs, FORM.axes)
-    # Seen from its second channel, a pair turns the other way.
-    cos, sin = cos * cos_scale, sin * tl.where(is_first, sin_scale, -sin_scale)
+    is_first = True if FORM.in_pairs else channel < FORM.pairs
+    if FORM.reads_adjacent and not FORM.in_pairs:  # A pair's second channel is its first, a quarter turn earlier.
+        cos, sin = cos * cos_scale, sin * sin_scale
+        cos, sin = tl.where(is_first, cos, sin), tl.where(is_first, sin, -cos)
+    else:  # Seen from its second channel, a pair turns the other way.
+        cos, sin = cos * cos_scale, sin * tl.where(is_first, sin_scale, -sin_scale)
     return cos, sin, cos, sin
 
 
@@ -78,15 +96,14 @@ def rotate_block(
     FORM: tl.constexpr,
 ) -> None:
     """`xs` and `outs` hold the members, then their strides. `vector` numbers each of `tokens`' within its head."""
-    SIZE: tl.constexpr = (1 if FORM.with_partners else 2) * FORM.pairs // FORM.vectors
-    channel = vector[:, None, None] * SIZE + tl.arange(0, SIZE)[None, None, :]
-    channels = channel, channel + FORM.pairs if FORM.with_partners else (channel + FORM.pairs) % (2 * FORM.pairs)
+    read = _channels(vector, FORM.reads_adjacent, False, FORM)
+    written = _channels(vector, FORM.writes_adjacent, FORM.writes_adjacent, FORM)
     loaded: tl.tuple = ()
     for member in tl.static_range(len(FORM.tiles)):
-        source = _pointers(xs[0][member], xs[1][member], tokens, block * FORM.tiles[member].block_heads, channels)
+        source = _pointers(xs[0][member], xs[1][member], tokens, block * FORM.tiles[member].block_heads, read)
         loaded += (_load(source, tokens[2][:, None, None], block, member, FORM),)
     tl.debug_barrier()  # Without it, the assembler puts off some loads until the first ones have been rotated.
-    factors = _factors(angles, tokens, channel, FORM)
+    factors = _factors(angles, tokens, vector, FORM)
     for member in tl.static_range(len(FORM.tiles)):
-        target = _pointers(outs[0][member], outs[1][member], tokens, block * FORM.tiles[member].block_heads, channels)
+        target = _pointers(outs[0][member], outs[1][member], tokens, block * FORM.tiles[member].block_heads, written)
         _store(target, loaded[member], factors, FORM)
