@@ -57,8 +57,11 @@ def test_models_in_every_dtype_over_many_blocks(backend, case, dtype):
         (RopeSpec(24, pairing="half_to_adjacent", placement="trailing"), 56, "bshd", "float16"),
         (RopeSpec(36, pairing="adjacent"), 44, "thd", "float32"),
         (RopeSpec(72), 72, "bshd", "float32"),
+        (RopeSpec(20), 80, "bshd", "bfloat16"),
+        (RopeSpec(28, pairing="adjacent_to_half", placement="trailing"), 40, "bhsd", "float16"),
+        (RopeSpec(12, pairing="half_to_adjacent"), 64, "thd", "bfloat16"),
     ],
-    ids=["88", "104", "partial", "float32", "adjacent", "partial to adjacent", "adjacent float32", "72 in float32"],
+    ids=lambda value: f"{value.rotary_dim} {value.pairing}" if isinstance(value, RopeSpec) else None,
 )
 def test_pairs_that_end_between_two_vectors(backend, spec, width, layout, dtype):
     xs, positions = Case("halves", spec, ((4, width), (1, width)), layout, batch=1, length=5).inputs()

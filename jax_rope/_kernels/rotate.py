@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax_rope import _maths, _slices
 from jax_rope._kernels import factors, launch, walk
 from jax_rope._kernels.registers import tile_type
-from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, is_staged, pairs_per_vector, runs
+from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, is_staged, pair_runs, pairs_per_vector, runs
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
 from shared_specs._rotation import Rotation
@@ -34,7 +34,7 @@ def _rotate_block(
     width, itemsize, load = x.shape[-1], x.dtype.itemsize, block.loader(x)
     read, write = walk.pairs(rotation, width)
     staged, pieces = is_staged(tiling, rotation, width, itemsize, tuning), []
-    for first, size in runs(rotation.pairs):
+    for first, size in pair_runs(rotation.pairs, itemsize, staged):
         tile = make_tile(tiling, size, pairs_per_vector(rotation, width, itemsize, tuning))
         tile = tile.for_shared_memory(itemsize) if staged else tile
         u, v = read.load(load, tile, first)
@@ -43,6 +43,7 @@ def _rotate_block(
     kept = rotation.kept_start()
     for first, size in runs(width - 2 * rotation.pairs):
         tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept))
+        tile = tile.for_shared_memory(itemsize) if staged else tile
         pieces.append(walk.Piece(tile, kept + first, load(tile, kept + first)))
     (block.store_staged if staged else block.store)(out, pieces)
 

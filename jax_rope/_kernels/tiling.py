@@ -134,7 +134,8 @@ def choose_tiling(
     dims, folded, width = _merge(x_shape[:-1], position_shape), (1, 1), x_shape[-1]
     if window and dims[-1][1]:
         dims.append((1, False))
-    if not window and width * itemsize % 32 and math.prod(x_shape) * itemsize >= tuning.folds_from:
+    fits = dims[-2][0] * dims[-1][0] * width < 2**31  # Offsets along one dimension are 32-bit.
+    if fits and not window and width * itemsize % 32 and math.prod(x_shape) * itemsize >= tuning.folds_from:
         dims, folded = _fold(dims)
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
@@ -177,8 +178,17 @@ def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuni
 
 
 def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
-    """Whether heads lie on 16 bytes and their pairs end in a run so short that direct stores cost up to 30%."""
+    """Whether heads lie on 16 bytes and their pairs end in a run so short that direct stores are slow."""
     if width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
         return False
-    short = rotation.pairs % 8 == 4 or rotation.pairs * itemsize % 16 == 8
-    return short and pairs_per_vector(rotation, width, itemsize, tuning) * itemsize >= 8
+    per_vector = pairs_per_vector(rotation, width, itemsize, tuning)
+    if rotation.pairs * itemsize % 8:  # More of `pair_runs` would cost more than they save.
+        return rotation.pairs % 2 == 0 and rotation.pairs < 16 and per_vector >= 2
+    return (rotation.pairs % 8 == 4 or rotation.pairs * itemsize % 16 == 8) and per_vector * itemsize >= 8
+
+
+def pair_runs(pairs: int, itemsize: int, staged: bool) -> list[tuple[int, int]]:
+    """Halves that lie on 4 bytes go to shared memory 8 at a time: Mosaic would move 16 with `stmatrix`, and fault."""
+    if staged and pairs * itemsize % 8:
+        return [(first, min(4, pairs - first)) for first in range(0, pairs, 4)]
+    return runs(pairs)

@@ -69,6 +69,12 @@ def test_large_arrays_of_awkward_heads_lower(layout, dtype, pairing):
     assert kernels_in_gradient(case, dtype) == 2
 
 
+@pytest.mark.mosaic
+def test_more_than_2_to_the_31_heads_lower():
+    case = Case("many", RopeSpec(2), ((65, 2),), batch=1, length=2**25)
+    assert kernels_in_gradient(case, "bfloat16") == 2
+
+
 @pytest.mark.parametrize("width", [64, 72, 80, 96, 128, 192])
 def test_no_head_count_leaves_threads_without_rows_of_their_own(width):
     """A warpgroup shares out only the factors of two in a block's rows."""
