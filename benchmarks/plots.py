@@ -51,7 +51,7 @@ def _bars(rows: _Rows, labels: dict[str, str], title: str) -> Figure:
 
 
 def _dots(rows: _Rows, title: str) -> Figure:
-    figure = Figure((9, 6.5), layout="constrained")
+    figure = Figure((9, 8), layout="constrained")
     axes = figure.subplots()
     for contender, colour in _COLOURS.items():
         if chosen := [row for row in rows if row["contender"] == contender]:
