@@ -1,4 +1,4 @@
-"""Head counts and lengths that Pallas's blocks do not cut evenly."""
+"""Head counts, lengths and widths that Pallas's blocks do not cut evenly."""
 
 import dataclasses
 import math
@@ -6,8 +6,9 @@ from unittest import mock
 
 import jax
 import pytest
+from jaxlib.mlir.dialects import nvvm
 
-from jax_rope._kernels import rotate
+from jax_rope._kernels import rotate, walk
 from jax_rope._kernels.tiling import Tuning, choose_tiling
 from shared_specs import RopeSpec
 from shared_specs._cases import Case
@@ -73,6 +74,23 @@ def test_large_arrays_of_awkward_heads_lower(layout, dtype, pairing):
 def test_more_than_2_to_the_31_heads_lower():
     case = Case("many", RopeSpec(2), ((65, 2),), batch=1, length=2**25)
     assert kernels_in_gradient(case, "bfloat16") == 2
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("length", [1, 37])
+@pytest.mark.parametrize("pairing", ["half", "adjacent_to_half"])
+@pytest.mark.parametrize(("rotary_dim", "width"), [(20, 80), (28, 40), (72, 72)])
+def test_staged_stores_are_aligned(rotary_dim, width, pairing, length):
+    """Only a GPU faults on a vector out of line, or on `stmatrix` with rows that do not lie on 16 bytes."""
+    case = Case("staged", RopeSpec(rotary_dim, pairing=pairing), ((4, width), (1, width)), length=length)
+    jax.clear_caches()
+    with (
+        mock.patch.object(nvvm, "stmatrix", wraps=nvvm.stmatrix) as stmatrix,
+        mock.patch.object(walk.Block, "store_staged", autospec=True, side_effect=walk.Block.store_staged) as store,
+    ):
+        kernels_in_gradient(case, "bfloat16")
+    assert {piece.first % piece.tile.per_vector for call in store.call_args_list for piece in call.args[2]} == {0}
+    assert not stmatrix.called
 
 
 @pytest.mark.parametrize("width", [64, 72, 80, 96, 128, 192])
