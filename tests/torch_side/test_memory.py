@@ -77,7 +77,9 @@ def test_blocks_of_vectors_write_all_of_the_output_and_nothing_else(width, dtype
     outs = tuple(buffer[:2, 1:-3, 1:-3, 8:-8] for buffer in buffers)
     launcher = rotate.plan(xs, outs, (positions,), spec._keys[0], layout, False)
     form = launcher.arguments[-1]
-    assert (form.vectors > 1, form.in_pairs) == (True, sum(heads) == 1 or pairing.endswith("adjacent"))
+    lone, adjacent = sum(heads) == 1, pairing.endswith("adjacent")
+    assert form.vectors == ({72: 9, 80: 5}[width] if lone and not adjacent else width * dtype.itemsize // 16)
+    assert form.in_pairs == (lone or adjacent)
     launcher(xs, outs, (positions,))
     assert_rotated(outs, xs, spec, positions, layout=layout)
     assert [(buffer != 512).sum() for buffer in buffers] == [x.numel() for x in xs]
