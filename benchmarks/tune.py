@@ -19,6 +19,8 @@ from benchmarks.workload import Workload
 from jax_rope import _primitive
 from jax_rope._kernels import rotate as pallas_kernel
 from jax_rope._kernels import tiling as pallas_tiling
+from shared_specs import RopeSpec
+from shared_specs._rotation import decode
 from torch_rope import _repeats
 from torch_rope._kernels import rotate as triton_kernel
 from torch_rope._kernels import tiling as triton_tiling
@@ -36,7 +38,7 @@ _TRITON = [
 _PALLAS = [
     pallas_tiling.Tuning(size, vector, heads, least_bytes=least)
     for size, vector, heads, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
-] + [pallas_tiling.Tuning(least_bytes=4096, outer_heads=n, even_heads=1, folds_from=2**24) for n in (1, 2)]
+] + [replace(pallas_tiling.Tuning.of(decode(RopeSpec(128)._keys[0])), outer_heads=n) for n in (1, 2)]
 
 
 def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
