@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from jax_rope import _maths, _slices
 from jax_rope._kernels import factors, launch, walk
-from jax_rope._kernels.registers import tile_type
+from jax_rope._kernels.registers import Tile, tile_type
 from jax_rope._kernels.tiling import Tiling, Tuning, choose_tiling, is_staged, pair_runs, pairs_per_vector, runs
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
@@ -30,20 +30,23 @@ def _rotate_block(
     tuning: Tuning,
     interpret: bool,
 ) -> None:
-    block, make_tile = walk.Block(number, tiling), tile_type(interpret).spread
+    block = walk.Block(number, tiling)
     width, itemsize, load = x.shape[-1], x.dtype.itemsize, block.loader(x)
     read, write = walk.pairs(rotation, width)
     staged, pieces = is_staged(tiling, rotation, width, itemsize, tuning), []
+
+    def make_tile(channels: int, widest: int) -> Tile:
+        tile = tile_type(interpret).spread(tiling, channels, widest)
+        return tile.for_shared_memory(itemsize) if staged else tile
+
     for first, size in pair_runs(rotation.pairs, itemsize, staged):
-        tile = make_tile(tiling, size, pairs_per_vector(rotation, width, itemsize, tuning))
-        tile = tile.for_shared_memory(itemsize) if staged else tile
+        tile = make_tile(size, pairs_per_vector(rotation, width, itemsize, tuning))
         u, v = read.load(load, tile, first)
         found = factors.find(sources, table, block.tokens, first, tile, rotation, x.dtype)
         pieces += write.place(tile, first, *_maths.rotate_pairs(u, v, *found))
     kept = rotation.kept_start()
     for first, size in runs(width - 2 * rotation.pairs):
-        tile = make_tile(tiling, size, math.gcd(16 // itemsize, width, kept))
-        tile = tile.for_shared_memory(itemsize) if staged else tile
+        tile = make_tile(size, math.gcd(16 // itemsize, width, kept))
         pieces.append(walk.Piece(tile, kept + first, load(tile, kept + first)))
     (block.store_staged if staged else block.store)(out, pieces)
 
