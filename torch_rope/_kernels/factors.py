@@ -29,7 +29,7 @@ def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, FORM: tl.conste
 @triton.jit
 def _read(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, TABLE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """Each token's entries, from the axis that each pair follows. NaN where a row is outside the table."""
-    outer, inner, live = tokens
+    live = tokens[2]
     constants, table_strides, row_count, at, axis_stride = shared
     table, strides = sources[TABLE], table_strides[TABLE]
     steps = walk.in_elements(table, strides[0]), walk.in_elements(table, strides[1])
@@ -42,7 +42,7 @@ def _read(sources: tl.tuple, tokens: tl.tuple, shared: tl.tuple, TABLE: tl.const
             u, v = _entries(start + row * steps[1], strides[3], live & found, FORM)
             u, v = tl.where(found, _widened(u), float("nan")), tl.where(found, _widened(v), float("nan"))
         else:
-            u, v = _entries(start + outer * steps[0] + inner * steps[1], strides[3], live, FORM)
+            u, v = _entries(start + walk.offsets(tokens, steps[0], steps[1]), strides[3], live, FORM)
             u, v = _widened(u), _widened(v)
         if axis == 0:
             for_u, for_v = u, v

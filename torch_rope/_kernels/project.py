@@ -30,7 +30,7 @@ class _Shape:
 def _put(
     out: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, first: tl.tensor, value: tl.tensor
 ) -> None:
-    row = tokens[0] * walk.in_elements(out, strides[0]) + tokens[1] * walk.in_elements(out, strides[1])
+    row = walk.offsets(tokens, walk.in_elements(out, strides[0]), walk.in_elements(out, strides[1]))
     row += head.to(tl.int64) * walk.in_elements(out, strides[2])
     tl.store(out + row[:, None] + (first + tl.arange(0, value.shape[1]))[None, :], value, tokens[2][:, None])
 
