@@ -39,6 +39,7 @@ CASES: dict[str, dict[str, Any]] = {
     },
     **{pairing: {"pairing": pairing} for pairing in ("adjacent", "adjacent_to_half", "half_to_adjacent")},
     "adjacent, width 72": {"pairing": "adjacent", "heads": (16, 16), "width": 72},
+    "adjacent, 9 + 3 heads, width 72": {"pairing": "adjacent", "heads": (9, 3), "width": 72},
     **{name: {"dtype": getattr(torch, name)} for name in ("float16", "float32")},
     "float32, width 72": {"dtype": torch.float32, "heads": (16, 16), "width": 72},
     **{

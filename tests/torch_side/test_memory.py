@@ -100,6 +100,13 @@ def test_only_calls_that_can_count_in_32_bits_go_by_head_or_in_vectors(length, f
     assert (form.by_head, form.vectors > 1) == (fits, fits)
 
 
+@pytest.mark.parametrize(("length", "vectors"), [(2**31 // (64 * 3), 3), (2**31 // (64 * 3) + 1, 1)])
+def test_the_count_of_vectors_includes_each_block_of_heads(length, vectors):
+    x = torch.empty(1, 256, length, 24, dtype=torch.bfloat16, device="meta")
+    positions = torch.empty(length, device="meta")
+    assert rotate.plan((x,), (x,), (positions,), RopeSpec(24)._keys[0], "bhsd", False).arguments[-1].vectors == vectors
+
+
 @both_backends
 def test_expanded_inputs(backend):
     x, positions = tensor(1, 3, 1, 12).expand(2, 3, 4, 12), count(3).expand(2, 3)

@@ -57,16 +57,16 @@ def rope_rotate(
     sin_scale: tl.float32,
     FORM: tl.constexpr,
 ) -> None:
-    """Each run of tokens has `FORM.blocks` programs, and each program takes some of its heads."""
-    if FORM.by_head or FORM.vectors > 1:
-        block, at, vector = walk.locate_in_32_bits(tokens, inner_size, FORM)
-    else:
-        run, block = tl.program_id(0) // FORM.blocks, tl.program_id(0) % FORM.blocks
-        at = walk.locate(run.to(tl.int64) * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
+    """With whole heads, each run of tokens has `FORM.blocks` programs, and each program takes some of its heads."""
     angles = sources, constants, table_strides, row_count, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale
     if FORM.vectors > 1:
-        vectors.rotate_block((xs, x_strides), (outs, out_strides), block, at, vector, angles, FORM)
+        vectors.rotate_block((xs, x_strides), (outs, out_strides), tokens, inner_size, angles, FORM)
     else:
+        if FORM.by_head:
+            block, at = walk.locate_by_head(tokens, inner_size, FORM)
+        else:
+            run, block = tl.program_id(0) // FORM.blocks, tl.program_id(0) % FORM.blocks
+            at = walk.locate(run.to(tl.int64) * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
         for member in tl.static_range(len(xs)):
             if block >= FORM.tiles[member].first_block and block < FORM.tiles[member].end_block:
                 x, out = (xs[member], x_strides[member]), (outs[member], out_strides[member])
@@ -80,10 +80,9 @@ def plan(xs: Tensors, outs: Tensors, sources: Tensors, key: str, layout: str, in
     # Memory is fastest in the order in which it lies, but then each head would read the tables again.
     tuning = tiling.ROTATION_BY_HEAD if fits and order.heads_outside and not rotation.tables else tiling.ROTATION
     form = order.form(xs, tuning, inplace)
-    if fits and tiling.wants_vectors(form):
-        form = tiling.in_vectors(form, max(x.itemsize for x in xs), tuning)
-    span = form.runs(order.inner_size) if form.by_head else 1
-    programs = triton.cdiv(form.runs(order.tokens), span) * span * form.blocks
+    if tiling.wants_vectors(form):
+        form = tiling.in_vectors(form, order.tokens, max(x.itemsize for x in xs), tuning)
+    programs = form.programs(order.tokens, order.inner_size)
     return Launcher(rope_rotate, programs, (*order.arguments(xs, outs), form), {"num_warps": form.warps}, key)
 
 

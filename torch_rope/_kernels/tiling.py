@@ -9,6 +9,7 @@ from shared_specs._rotation import Rotation
 MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
 MAX_PAIRS_IN_32_BITS = 2**30  # of one head. Such a count may run a sequence past the end.
+MAX_VECTORS = 2**31  # Threads count their first vectors in 32 bits.
 MAX_VECTOR_HEADS = 16  # More would not fit a thread's registers.
 PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
@@ -104,12 +105,20 @@ class Form:
     steps: int
     stages: int
     by_head: bool
-    vectors: int = 1  # If a head is cut into several, `block_tokens` counts those, and every block has every member.
+    # If a head is cut into several vectors, `block_tokens` counts those, and a thread has heads of every member.
+    vectors: int = 1
     in_pairs: bool = False  # whether a vector's thread writes both channels of its pairs
 
     def runs(self, tokens: int) -> int:
-        """How many runs of tokens there are, each with `blocks` programs."""
-        return -(-tokens * self.vectors // (self.block_tokens * self.steps))
+        """How many runs of `block_tokens * steps` it takes to cover `tokens`."""
+        return -(-tokens // (self.block_tokens * self.steps))
+
+    def programs(self, tokens: int, inner_size: int) -> int:
+        """The rotation's grid."""
+        if self.vectors > 1:
+            return self.runs(tokens * self.blocks * self.vectors)
+        span = self.runs(inner_size) if self.by_head else 1
+        return -(-self.runs(tokens) // span) * span * self.blocks
 
 
 def power_above(value: int) -> int:
@@ -185,7 +194,7 @@ def wants_vectors(form: Form) -> bool:
     return form.pairs < form.block_pairs and (form.by_head or not full)
 
 
-def in_vectors(form: Form, itemsize: int, tuning: Tuning) -> Form:
+def in_vectors(form: Form, tokens: int, itemsize: int, tuning: Tuning) -> Form:
     """Cuts heads into vectors of 16 bytes, if `vectors` can do the job."""
     vectors, rest = divmod(2 * form.pairs * itemsize, 16)
     plain = not (form.inplace or form.tables or any(tile.kept for tile in form.tiles))
@@ -194,8 +203,9 @@ def in_vectors(form: Form, itemsize: int, tuning: Tuning) -> Form:
     shares = max(1, sum(tile.heads for tile in form.tiles) // tuning.vector_heads)
     tiles = tuple(replace(tile, block_heads=-(-tile.heads // shares)) for tile in form.tiles)
     blocks = max(-(-tile.heads // tile.block_heads) for tile in tiles if tile.heads)
+    tiles = tuple(replace(tile, first_block=0, end_block=blocks) for tile in tiles)
     heads = sum(tile.block_heads for tile in tiles)
-    if heads > MAX_VECTOR_HEADS:
+    if heads > MAX_VECTOR_HEADS or tokens * blocks * vectors > MAX_VECTORS:
         return form
     # A lone head has no other to share its angles with, so its two halves do.
     if heads == 1 and not form.writes_adjacent:

@@ -1,14 +1,30 @@
 """The rotation's block for widths that are no power of two, where whole heads would leave up to half the threads idle.
 
 A thread writes a vector of channels, wherever in a token it falls, and the same vector of a few more heads of each
-member, which share its angles. With `FORM.in_pairs` it writes both channels of its pairs. Otherwise it only reads the
-partners, and another thread writes them.
+member, which share its angles. Those heads are `FORM.blocks` apart. With `FORM.in_pairs` it writes both channels of
+its pairs. Otherwise it only reads the partners, and another thread writes them.
 """
 
 import triton
 import triton.language as tl
 
 from torch_rope._kernels import maths, walk
+
+
+@triton.jit
+def _locate(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Each thread's token as `walk.locate` gives it, its first head, and its vector within that head.
+
+    Threads go through the first `FORM.blocks` heads as they lie in memory, so few stores end inside a 32-byte sector.
+    """
+    index = tl.program_id(0).to(tl.uint32) * FORM.block_tokens + tl.arange(0, FORM.block_tokens).to(tl.uint32)
+    row, inner_size = index // FORM.vectors, inner_size.to(tl.uint32)
+    if FORM.by_head:
+        outer, head, inner = row // inner_size // FORM.blocks, row // inner_size % FORM.blocks, row % inner_size
+    else:
+        outer, inner, head = row // FORM.blocks // inner_size, row // FORM.blocks % inner_size, row % FORM.blocks
+    tokens = outer.to(tl.int64), inner.to(tl.int64), row < end.to(tl.uint32) * FORM.blocks
+    return tokens, head.to(tl.int32)[:, None, None], (index % FORM.vectors).to(tl.int32)
 
 
 @triton.jit
@@ -27,11 +43,13 @@ def _channels(vector: tl.tensor, ADJACENT: tl.constexpr, JOINED: tl.constexpr, F
 
 
 @triton.jit
-def _pointers(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple) -> tl.tuple:
-    """To both runs of one head, and the step to the next head."""
+def _pointers(
+    base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
+    """To both runs of a thread's first head, and the step to its next one."""
     start, step = walk.heads(base, strides, tokens, head)
     first, second = start + channels[0].to(tl.int64) * step, start + channels[1].to(tl.int64) * step
-    return first, second, walk.in_elements(base, strides[2])
+    return first, second, tl.full([], FORM.blocks, tl.int64) * walk.in_elements(base, strides[2])
 
 
 @triton.jit
@@ -43,14 +61,14 @@ def _load_pairs(first: tl.tensor, second: tl.tensor, mask: tl.tensor, FORM: tl.c
 
 
 @triton.jit
-def _load(pointers: tl.tuple, live: tl.tensor, block: tl.tensor, MEMBER: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def _load(pointers: tl.tuple, live: tl.tensor, head: tl.tensor, MEMBER: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """With heads as a dimension, Triton would give the angles another layout than the data, and index both."""
     HEADS: tl.constexpr = FORM.tiles[MEMBER].block_heads
     TOTAL: tl.constexpr = FORM.tiles[MEMBER].heads
     first, second, step = pointers
     loaded: tl.tuple = ()
     for index in tl.static_range(HEADS):
-        mask = live if (FORM.blocks - 1) * HEADS + index < TOTAL else live & (block * HEADS + index < TOTAL)
+        mask = live if (index + 1) * FORM.blocks <= TOTAL else live & (head + index * FORM.blocks < TOTAL)
         loaded += ((_load_pairs(first, second, mask, FORM), mask),)
         first, second = first + step, second + step
     return loaded
@@ -87,23 +105,18 @@ def _factors(angles: tl.tuple, tokens: tl.tuple, vector: tl.tensor, FORM: tl.con
 
 @triton.jit
 def rotate_block(
-    xs: tl.tuple,
-    outs: tl.tuple,
-    block: tl.tensor,
-    tokens: tl.tuple,
-    vector: tl.tensor,
-    angles: tl.tuple,
-    FORM: tl.constexpr,
+    xs: tl.tuple, outs: tl.tuple, end: tl.tensor, inner_size: tl.tensor, angles: tl.tuple, FORM: tl.constexpr
 ) -> None:
-    """`xs` and `outs` hold the members, then their strides. `vector` numbers each of `tokens`' within its head."""
+    """`xs` and `outs` hold the members, then their strides."""
+    tokens, head, vector = _locate(end, inner_size, FORM)
     read = _channels(vector, FORM.reads_adjacent, False, FORM)
     written = _channels(vector, FORM.writes_adjacent, FORM.writes_adjacent, FORM)
     loaded: tl.tuple = ()
     for member in tl.static_range(len(FORM.tiles)):
-        source = _pointers(xs[0][member], xs[1][member], tokens, block * FORM.tiles[member].block_heads, read)
-        loaded += (_load(source, tokens[2][:, None, None], block, member, FORM),)
+        source = _pointers(xs[0][member], xs[1][member], tokens, head, read, FORM)
+        loaded += (_load(source, tokens[2][:, None, None], head, member, FORM),)
     tl.debug_barrier()  # Without it, the assembler puts off some loads until the first ones have been rotated.
     factors = _factors(angles, tokens, vector, FORM)
     for member in tl.static_range(len(FORM.tiles)):
-        target = _pointers(outs[0][member], outs[1][member], tokens, block * FORM.tiles[member].block_heads, written)
+        target = _pointers(outs[0][member], outs[1][member], tokens, head, written, FORM)
         _store(target, loaded[member], factors, FORM)

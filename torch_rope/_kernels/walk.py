@@ -93,22 +93,18 @@ def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.co
 
 
 @triton.jit
-def locate_in_32_bits(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The program's block of heads, its tokens as `locate` gives them, and the vector that it takes of each.
+def locate_by_head(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The program's block of heads, and its tokens as `locate` gives them.
 
-    `by_head`, a block of heads goes through one sequence before the next block does. 32-bit counts divide faster.
+    A block of heads goes through one sequence before the next block does. 32-bit counts divide faster.
     """
     program, inner_size = tl.program_id(0).to(tl.uint32), inner_size.to(tl.uint32)
-    if FORM.by_head:
-        span = tl.cdiv(inner_size * FORM.vectors, FORM.block_tokens)
-        line = program // span
-        run = line // FORM.blocks * span + program % span
-    else:
-        line, run = program, program // FORM.blocks
-    index = run * FORM.block_tokens + tl.arange(0, FORM.block_tokens).to(tl.uint32)
-    token = index // FORM.vectors
+    span = tl.cdiv(inner_size, FORM.block_tokens)
+    line = program // span
+    run = line // FORM.blocks * span + program % span
+    token = run * FORM.block_tokens + tl.arange(0, FORM.block_tokens).to(tl.uint32)
     tokens = (token // inner_size).to(tl.int64), (token % inner_size).to(tl.int64), token < end.to(tl.uint32)
-    return (line % FORM.blocks).to(tl.int32), tokens, (index % FORM.vectors).to(tl.int32)
+    return (line % FORM.blocks).to(tl.int32), tokens
 
 
 @triton.jit
