@@ -25,7 +25,7 @@ class Tuning:
     least_bytes: int = 0  # A smaller block takes twice the tokens.
     outer_heads: int = 4  # `max_heads` where heads lie outside their tokens
     even_heads: float = math.inf  # A block takes a power of two of heads, if that can be this many.
-    folds_from: float = math.inf  # the bytes from which `_fold` gains more than its pass over the positions takes
+    folds: bool = False  # whether `_fold` may take heads as tokens, which tables do not allow
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
@@ -33,7 +33,7 @@ class Tuning:
         if rotation.tables:
             even_heads = 2 if rotation.pairs.bit_count() > 1 else math.inf
             return cls(block_bytes=8192, vector_bytes=8, max_heads=8, even_heads=even_heads)
-        return cls(least_bytes=4096, outer_heads=2, even_heads=1, folds_from=2**24)
+        return cls(least_bytes=4096, outer_heads=2, even_heads=1, folds=True)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Tiling:
 
     @property
     def position_shape(self) -> tuple[int, ...]:
-        return tuple(size for size, varies in zip(self.shape, self.varies, strict=True) if varies)
+        *outer, tokens = itertools.compress(self.shape, self.varies)
+        return (*outer, tokens // math.prod(self.folded))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -135,7 +136,7 @@ def choose_tiling(
     if window and dims[-1][1]:
         dims.append((1, False))
     fits = dims[-2][0] * dims[-1][0] * width < 2**31  # Offsets along one dimension are 32-bit.
-    if fits and not window and width * itemsize % 32 and math.prod(x_shape) * itemsize >= tuning.folds_from:
+    if tuning.folds and fits and not window and width * itemsize % 32:
         dims, folded = _fold(dims)
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]

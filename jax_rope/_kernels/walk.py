@@ -1,7 +1,6 @@
 """How a block finds its tokens, its heads and their pairs."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,13 +113,4 @@ def merged(x: Heads, tiling: Tiling) -> Heads:
 
 def merged_sources(sources: Sources, tiling: Tiling) -> Sources:
     rank = 1 + len(sources.token_shape)
-    (outside, inside), (*outer, tokens) = tiling.folded, tiling.position_shape
-
-    def merge(part: jax.Array) -> jax.Array:
-        rest = part.shape[rank:]
-        if outside * inside > 1:
-            part = part.reshape(-1, 1, tokens // outside // inside, 1, math.prod(rest))
-            part = jnp.tile(part, (outside, 1, inside, 1))
-        return part.reshape(-1, *outer, tokens, *rest)
-
-    return sources.map(merge)
+    return sources.map(lambda part: part.reshape(-1, *tiling.position_shape, *part.shape[rank:]))

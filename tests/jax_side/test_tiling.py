@@ -1,6 +1,5 @@
 """Head counts, lengths and widths that Pallas's blocks do not cut evenly."""
 
-import dataclasses
 import math
 from unittest import mock
 
@@ -8,13 +7,14 @@ import jax
 import pytest
 from jaxlib.mlir.dialects import nvvm
 
+import jax_rope
 from jax_rope._kernels import rotate, walk
 from jax_rope._kernels.tiling import Tuning, choose_tiling
 from shared_specs import RopeSpec
 from shared_specs._cases import Case
 from shared_specs._rotation import PAIRINGS, decode
 from tests.backends import Jax, check_backward, check_forward
-from tests.jax_side.test_core import KERNEL, kernels_in_gradient
+from tests.jax_side.test_core import KERNEL, kernels_in_gradient, lower_for_cuda
 
 SPEC = RopeSpec(24, axes=[pair % 3 for pair in range(12)])
 TUNING = Tuning.of(decode(SPEC._keys[0]))
@@ -22,12 +22,11 @@ TUNING = Tuning.of(decode(SPEC._keys[0]))
 
 @pytest.fixture
 def folds():
-    """Small arrays fold as large ones do. Gives the set of the folds so far."""
+    """The set of the folds so far."""
     seen = set()
 
-    def choose(x_shape, position_shape, itemsize, picks_rows, tuning, window):
-        eager = dataclasses.replace(tuning, folds_from=0)
-        tiling = choose_tiling(x_shape, position_shape, itemsize, picks_rows, eager, window)
+    def choose(*arguments):
+        tiling = choose_tiling(*arguments)
         seen.add(tiling.folded)
         return tiling
 
@@ -57,7 +56,7 @@ def test_heads_that_count_as_tokens_keep_their_positions(folds, layout, per_batc
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layout", "heads", "length"), [("bhsd", 16, 3), ("bshd", 5, 1001)])
 def test_large_arrays_that_fold(layout, heads, length):
-    batch = int(TUNING.folds_from) // (heads * length * 144) + 1
+    batch = 2**24 // (heads * length * 144) + 1
     xs, positions = Case("folds", RopeSpec(72), ((heads, 72),), layout, batch, length).inputs()
     check_forward(Jax("pallas"), xs, RopeSpec(72), positions, "bfloat16", layout=layout)
 
@@ -68,6 +67,18 @@ def test_large_arrays_that_fold(layout, heads, length):
 def test_large_arrays_of_awkward_heads_lower(layout, dtype, pairing):
     case = Case("large", RopeSpec(72, pairing=pairing), ((14, 72), (5, 72)), layout, batch=9999, length=3)
     assert kernels_in_gradient(case, dtype) == 2
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("position_dtype", ["int32", "float32"])
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_heads_that_count_as_tokens_read_positions_that_nothing_has_repeated(folds, layout, position_dtype):
+    case = Case("folds", RopeSpec(72), ((3, 72),), layout, batch=4, length=5, per_batch=False)
+    x, positions = jax.ShapeDtypeStruct(case.shapes()[0], "bfloat16"), jax.ShapeDtypeStruct((5,), position_dtype)
+    text = lower_for_cuda(lambda x, at: jax_rope.apply(x, case.spec, at, layout=layout), x, positions)
+    (call,) = (line for line in text.splitlines() if "@mosaic_gpu_v2" in line)
+    assert folds == {(4, 1) if layout == "bhsd" else (1, 3)}
+    assert "tensor<1x5xi32>" in call
 
 
 @pytest.mark.mosaic
