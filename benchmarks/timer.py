@@ -1,5 +1,6 @@
 """One clock for both frameworks: torch's profiler sees every kernel in the process."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -35,13 +36,20 @@ def finish(result: Any) -> Any:
     return result
 
 
+def _flush(buffer: torch.Tensor) -> None:
+    """`torch.compile` loads with `evict_last`. Such lines outlast any writes, and would serve the next contender."""
+    if error := ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache():
+        raise RuntimeError(f"the L2 cache cannot be flushed: CUDA error {error}")
+    finish(buffer.fill_(1))
+
+
 def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 0, rest: float = 0) -> list[Timing]:
     """The summed kernel time of each call, from a flushed L2 cache. Calls take turns, so drift hits all alike.
 
     If a call is a `chain` of operations, it is the time from its first kernel to the end of its last, per operation.
     The GPU idles for `rest` seconds before each call.
     """
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    buffer = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
     for call in calls:
         finish(call())
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -49,7 +57,7 @@ def kernel_times(calls: Sequence[Callable[[], Any]], repeats: int, chain: int = 
         for call in [*calls] * (repeats + 1):
             if rest:
                 time.sleep(rest)
-            finish(flush.fill_(1))
+            _flush(buffer)
             finish(call())
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     rounds: list[list[Any]] = [[]]
