@@ -24,9 +24,14 @@ _ELEMENTS = 2**26
 
 
 def workload(
-    heads: tuple[int, ...] = (32, 8), width: int = 128, pairing: str = "half", tokens: int = 0, **options: Any
+    heads: tuple[int, ...] = (32, 8),
+    width: int = 128,
+    pairing: str = "half",
+    tokens: int = 0,
+    rotated: int = 0,
+    **options: Any,
 ) -> Workload:
-    case = Case("sweep", RopeSpec(width, pairing=pairing), tuple((count, width) for count in heads))
+    case = Case("sweep", RopeSpec(rotated or width, pairing=pairing), tuple((count, width) for count in heads))
     return Workload(case, tokens or _ELEMENTS // (sum(heads) * width) // 64 * 64, **options)
 
 
@@ -46,6 +51,7 @@ CASES: dict[str, dict[str, Any]] = {
         f"{' + '.join(map(str, heads))} heads, width {width}": {"heads": heads, "width": width}
         for heads, width in (((1,), 72), ((9, 3), 72), ((28, 4), 80), ((14, 2), 96))
     },
+    "32 + 32 heads, 20 of 80 rotated": {"heads": (32, 32), "width": 80, "rotated": 20},
     "bhsd, 2 heads, width 72": {"layout": "bhsd", "batch": 4, "heads": (2,), "width": 72},
     "bhsd, length 3, width 72": {"layout": "bhsd", "batch": 9706, "heads": (16, 16), "width": 72},
     "16,384 tokens": {"tokens": 16384},

@@ -33,7 +33,9 @@ class Tuning:
         if rotation.tables:
             even_heads = 2 if rotation.pairs.bit_count() > 1 else math.inf
             return cls(block_bytes=8192, vector_bytes=8, max_heads=8, even_heads=even_heads)
-        return cls(least_bytes=4096, outer_heads=2, even_heads=1, folds=True)
+        # Pairs that end in a run of one or two need more rows before every thread has some of its own.
+        block_bytes = 12288 if rotation.pairs % 4 else cls.block_bytes
+        return cls(block_bytes, least_bytes=4096, outer_heads=2, even_heads=1, folds=True)
 
 
 @dataclass(frozen=True)

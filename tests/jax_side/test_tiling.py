@@ -111,3 +111,10 @@ def test_no_head_count_leaves_threads_without_rows_of_their_own(width):
         rows = math.prod(choose_tiling((1, 2**18, heads, width), (1, 2**18, 1), 2, False, TUNING).block)
         assert rows.bit_count() == 1
         assert 4096 <= rows * width * 2 < 8192
+
+
+@pytest.mark.parametrize(("rotary_dim", "width"), [(20, 80), (12, 64), (10, 80)])
+def test_a_short_last_run_of_pairs_gets_more_rows(rotary_dim, width):
+    tuning = Tuning.of(decode(RopeSpec(rotary_dim)._keys[0]))
+    for heads in (3, 8, 9, 32):
+        assert math.prod(choose_tiling((1, 2**18, heads, width), (1, 2**18, 1), 2, False, tuning).block) >= 64

@@ -160,7 +160,9 @@ def choose_form(
         blocks = tiles[-1].end_block
     block_tokens = rows // max(tile.block_heads for tile in tiles)
     per_token = itemsize * sum(tile.heads * (2 * rotation.pairs + tile.kept) for tile in tiles)
-    if block_tokens * per_token < blocks * tuning.least_bytes:
+    # Halves that do not lie on 8 bytes take many loads, so their blocks gain less from growing.
+    least_bytes = tuning.least_bytes * 3 // 4 if rotation.pairs * itemsize % 8 else tuning.least_bytes
+    if block_tokens * per_token < blocks * least_bytes:
         # More heads share their cos and sin, where more tokens would each need their own.
         larger = replace(tuning, block_bytes=2 * tuning.block_bytes, max_heads=2 * tuning.max_heads, least_bytes=0)
         return choose_form(members, itemsize, rotation, axes, per_channel, inplace, larger)
