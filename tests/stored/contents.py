@@ -1,5 +1,7 @@
 """What the stored files hold, in public names alone, so that any release can write them."""
 
+import operator
+
 import numpy as np
 
 import shared_specs as specs
@@ -73,3 +75,10 @@ def every_operation(on, backend, given):
         on.mhc.combine(x, branch, h_post, on.mhc.sinkhorn(h_res, MHC, backend=backend), x[0, 0], backend=backend),
         on.mhc.hyper_connect(x, lambda y: y * y, *mhc, MHC, backend=backend),
     ]
+
+
+def functions(package):
+    """A user's module may hold any of these, as in `self.rotate = functools.partial(torch_rope.apply, spec=spec)`."""
+    names = "apply apply_angles apply_cos_sin explain make_positions mrope_axes rms_norm_apply shard unshard"
+    names += " mla.project_q mla.split_kv mxfp8.quantize mhc.hyper_connect"
+    return operator.attrgetter(*names.split())(package)

@@ -1,14 +1,16 @@
 """Files that earlier releases wrote still open, and give the results that they gave then."""
 
 import gzip
+import importlib
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from shared_specs import reference
-from tests.machine import DEVICE
+from tests.machine import DEVICE, run
 from tests.stored import contents
 
 FOLDERS = sorted(Path(__file__).parent.glob("v*"))
@@ -40,6 +42,16 @@ def test_specs(folder):
     with np.load(folder / "results.npz") as results:
         rotated = reference.apply(given["q"], stored["yarn"], given["positions"])
         np.testing.assert_allclose(rotated, results["torch forward 0"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "package", [pytest.param(f"{name}_rope", marks=getattr(pytest.mark, name)) for name in ("torch", "jax")]
+)
+def test_functions(folder, package):
+    path = folder / f"{package}.pickle"
+    assert pickle.loads(path.read_bytes()) == contents.functions(importlib.import_module(package))
+    before_any_import = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0].__name__)"
+    assert run(sys.executable, "-c", before_any_import, str(path)).split() == ["apply"]
 
 
 @pytest.mark.torch

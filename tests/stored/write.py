@@ -95,6 +95,8 @@ if __name__ == "__main__":
     folder.mkdir()
     torch.manual_seed(0)
     (folder / "specs.pickle").write_bytes(pickle.dumps(contents.VALUES))
+    for package in (torch_rope, jax_rope):
+        (folder / f"{package.__name__}.pickle").write_bytes(pickle.dumps(contents.functions(package)))
     results = write_torch(folder) | write_jax(folder)
     arrays = {f"{name} {index}": out for name, outs in results.items() for index, out in enumerate(outs)}
     np.savez_compressed(folder / "results.npz", **arrays)
