@@ -16,7 +16,7 @@ import torch_rope
 from benchmarks import contenders, peers, timer
 from benchmarks.workload import Contender, Workload, to_jax
 from shared_specs import RopeSpec
-from shared_specs._cases import Case
+from shared_specs._testing.cases import Case
 
 TARGET = 1.20
 CHAIN = 20  # calls in one graph

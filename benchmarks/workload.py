@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import torch
 
-from shared_specs import RopeSpec, _accuracy, _checks, reference
-from shared_specs._cases import CASES, Case
+from shared_specs import RopeSpec, _checks, reference
+from shared_specs._testing.accuracy import share_of_bound
+from shared_specs._testing.cases import CASES, Case
 
 _SAMPLED_TOKENS = 16
 _SAMPLED_SEQUENCES = 8
@@ -124,7 +125,7 @@ class Workload:
             wanted = self.rotate(reference, sample(self.xs), on_host, spec, inverse=backward)
             for actual, want in zip(sample(outputs), wanted, strict=True):
                 if exact:
-                    error = _accuracy.share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))
+                    error = share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))
                 else:
                     error = float(np.linalg.norm(actual - want) / np.linalg.norm(want)) / _PEER_TOLERANCE
                 if not error <= 1:

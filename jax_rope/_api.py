@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_rope import _arguments, _dispatch, _lowering, _primitive
-from shared_specs import _checks, _table_checks
+from shared_specs import _checks
 from shared_specs._backends import Explanation, choose
+from shared_specs._ops import tables as table_rules
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 
@@ -113,14 +114,14 @@ def _by_tables(
     backend: str,
 ) -> _Arrays:
     members = _arguments.members(x, backend)
-    key, axis_count = _table_checks.rotation_key(len(tables), rotary_dim, *form)
-    named = list(zip(_table_checks.NAMES[len(tables)], tables, strict=False))
+    key, axis_count = table_rules.rotation_key(len(tables), rotary_dim, *form)
+    named = list(zip(table_rules.NAMES[len(tables)], tables, strict=False))
     for name, table in named:
         if not isinstance(table, _arguments.ARRAYS):
             raise TypeError(f"{name} must be a JAX array, got {type(table).__name__}")
     if rows is not None and not isinstance(rows, jax.Array):
-        rows = _table_checks.host_rows(rows, tables[0])
-    _table_checks.check_call(members, tables, rows, rotary_dim, axis_count, layout)
+        rows = table_rules.host_rows(rows, tables[0])
+    table_rules.check_call(members, tables, rows, rotary_dim, axis_count, layout)
     _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
     return cast(
         _Arrays,

@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_rope import _dispatch
 from jax_rope._sources import Positions, Sources, split_positions
-from shared_specs import _checks
+from shared_specs import _checks, _layouts
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
@@ -20,15 +21,15 @@ ARRAYS, NOUN = (jax.Array, np.ndarray), "a JAX array"
 def with_positions(
     x: Any, spec: RopeSpec, positions: Any, layout: str, inverse: bool, backend: str
 ) -> tuple[tuple[Any, ...], Rotation, Any]:
-    xs, rotation = members(x, backend), decode(_checks.rotation_key(spec, inverse))
+    xs, rotation = members(x, backend), decode(rotate_rules.rotation_key(spec, inverse))
     positions = checked_positions(positions)
-    _checks.check_call(xs, spec, positions, layout)
+    rotate_rules.check_call(xs, spec, positions, layout)
     refuse_narrowing(("x", member) for member in xs)
     return xs, rotation, split(positions)
 
 
 def checked_positions(positions: Any) -> Any:
-    return positions if isinstance(positions, jax.Array) else _checks.host_positions(positions)
+    return positions if isinstance(positions, jax.Array) else rotate_rules.host_positions(positions)
 
 
 def members(x: Any, backend: str) -> tuple[Any, ...]:
@@ -59,6 +60,6 @@ def sources(given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str
     if given is not None and not isinstance(given, Positions):
         given = split_positions(given, jnp)
     return Sources(tables, given).map(
-        lambda part: _checks.align_positions(jnp.asarray(part), layout, has_axes, trailing=int(given is None)),
+        lambda part: _layouts.align_positions(jnp.asarray(part), layout, has_axes, trailing=int(given is None)),
         lambda table: jnp.asarray(table if has_axes else table[None]),
     )

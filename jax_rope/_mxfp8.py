@@ -11,14 +11,15 @@ import jax.numpy as jnp
 
 from jax_rope import _arguments, _fusion, _native, _scales, _sharding
 from jax_rope._fusion import Arrays
-from shared_specs import _fused_checks, _mxfp8
+from shared_specs import _layouts
 from shared_specs._backends import Obstacle
-from shared_specs._mxfp8 import BLOCK
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops.mxfp8 import BLOCK
 from shared_specs._rotation import Rotation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Mxfp8(_mxfp8.Fields):
+class Mxfp8(mxfp8_rules.Fields):
     """A quantised array, and a pytree. Its fields have no gradient, and those of a direction not asked for are None.
 
     Attributes:
@@ -66,14 +67,14 @@ def quantize(x: Any, which: str = "rowwise", *, axis: int | None = None, backend
         axis: The dimension of the tokens. By default that of `[tokens, width]`, `"thd"` or `"bshd"`.
     """
     _arguments.check_arrays(backend, x=x)
-    step = Quantize(which, _mxfp8.check("x", x, which, axis))
+    step = Quantize(which, mxfp8_rules.check("x", x, which, axis))
     return assembled(step, _run(jax.lax.stop_gradient(x), step, backend), jnp.asarray(x)[..., :0], lambda: x)
 
 
 def assembled(step: "Quantize", parts: Arrays, witness: jax.Array, source: Callable[[], jax.Array]) -> Mxfp8:
     # The axis counts from the end, so that `vmap` can add one in front.
     arguments = step.axis - witness.ndim, witness, source if isinstance(witness, jax.core.Tracer) else None
-    return Mxfp8(*_mxfp8.fields(step.which, parts), *arguments)  # type: ignore[call-arg]
+    return Mxfp8(*mxfp8_rules.fields(step.which, parts), *arguments)  # type: ignore[call-arg]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -81,7 +82,7 @@ def _run(x: jax.Array, step: "Quantize", backend: str) -> Arrays:
     def local(x: jax.Array) -> Arrays:
         return step.unblocked(step.bind(step.blocked(x, step.axis), None, backend=backend), x.shape[step.axis])
 
-    dims = _fused_checks.leading_labels(x.ndim)
+    dims = _layouts.leading_labels(x.ndim)
     return _sharding.on_typed_shards(local, (x,), (dims,), [dims] * step.count, step.multiples(dims))
 
 
@@ -91,7 +92,7 @@ def _dequantized(codes: jax.Array, scales: jax.Array, axis: int, dtype: Any) -> 
         spread = jax.lax.slice_in_dim(jnp.repeat(scales, BLOCK, axis), 0, codes.shape[axis], axis=axis)
         return [_scales.values(codes, spread).astype(dtype)]
 
-    dims, operands = _fused_checks.leading_labels(codes.ndim), jax.lax.stop_gradient((codes, scales))
+    dims, operands = _layouts.leading_labels(codes.ndim), jax.lax.stop_gradient((codes, scales))
     return _sharding.on_typed_shards(local, operands, (dims, dims), [dims], {dims[axis]: BLOCK})[0]
 
 
@@ -175,6 +176,6 @@ class Quantize(_fusion.Step):
         return None
 
     def labels(self, x: Any, angles: Any) -> tuple[Any, Sequence[str]]:
-        dims = _fused_checks.leading_labels(x.ndim)
+        dims = _layouts.leading_labels(x.ndim)
         dims = dims if self.which == "rowwise" else dims.replace(dims[self.axis + 1], ".")
         return (dims, angles and _sharding.angle_labels(angles[0], angles[1], dims)), [dims] * self.count

@@ -11,8 +11,9 @@ from jax_rope import _arguments, _dispatch, _fusion, _lowering, _maths, _native,
 from jax_rope._fusion import Arrays
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
-from shared_specs import _checks, _fused_checks
+from shared_specs import _checks, _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._rotation import Rotation
 from shared_specs._spec import RopeSpec
 
@@ -38,9 +39,9 @@ def rms_norm_apply(
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
     """
     members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, False, backend)
-    weights = _fused_checks.norm_weights(weight, members, _arguments.ARRAYS, _arguments.NOUN)
+    weights = qk_norm_rules.norm_weights(weight, members, _arguments.ARRAYS, _arguments.NOUN)
     _arguments.refuse_narrowing(("weight", each) for each in weights)
-    step = _RmsNorm(rotation, layout, *_fused_checks.norm_options(eps, zero_centered))
+    step = _RmsNorm(rotation, layout, *qk_norm_rules.norm_options(eps, zero_centered))
     return cast(_Arrays, _checks.repack(x, _run(members, weights, positions, step, backend)))
 
 
@@ -82,7 +83,7 @@ class _RmsNorm(_fusion.Step):
         return _dispatch.array_obstacle(x, (), self.rotation)
 
     def labels(self, x: Any, weight: Any, sources: Sources, table: Frequencies) -> tuple[Any, Sequence[str]]:
-        dims = _fused_checks.labels(self.layout)
+        dims = _layouts.labels(self.layout)
         return (dims, ".", *_sharding.angle_labels(sources, table, dims)), [dims]
 
     def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rope._sources import split_positions
-from shared_specs import _checks, _packing, _packing_checks
+from shared_specs import _checks, _token_order
+from shared_specs._ops import positions as position_rules
 from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
 
@@ -40,7 +41,7 @@ def make_positions(
     """
     if not jax.export.is_symbolic_dim(tokens):
         tokens = integer("tokens", tokens, least=0)
-    offset, cu, cp = _packing_checks.check_positions(tokens, offset, cu_seqlens, cp, _ON_DEVICE)
+    offset, cu, cp = position_rules.check_positions(tokens, offset, cu_seqlens, cp, _ON_DEVICE)
     return _positions(_operand(offset), _operand(cu), *_apart(cp), tokens)
 
 
@@ -50,14 +51,14 @@ def shard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = No
     A defect that only the device can see fills floats with NaN, and int32 or int64 with `INVALID_POSITION`.
     """
     x = _array(x)
-    axis, cu, cp = _packing_checks.check_shard(x.shape, cp, axis, cu_seqlens, _ON_DEVICE)
+    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, cu_seqlens, _ON_DEVICE)
     return _gather(x, _operand(cu), *_apart(cp), axis, undo=False)
 
 
 def unshard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> jax.Array:
     """Puts all ranks' shards, concatenated along `axis` in rank order, back in token order."""
     x = _array(x)
-    axis, cu, cp = _packing_checks.check_shard(x.shape, cp, axis, cu_seqlens, _ON_DEVICE)
+    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, cu_seqlens, _ON_DEVICE)
     return _gather(x, _operand(cu), None, dataclasses.replace(cp, rank=0), axis, undo=True)
 
 
@@ -91,14 +92,16 @@ def _int32(array: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _positions(offset: Any, cu: Any, rank: Any, cp: ContextParallel, tokens: int) -> jax.Array:
     local = jnp.arange(tokens, dtype=jnp.int32)
-    return _packing.positions(_XP, local, _int32(offset), _int32(cu), _together(rank, cp)).astype(jnp.int32)
+    return _token_order.positions(_XP, local, _int32(offset), _int32(cu), _together(rank, cp)).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), static_argnames="undo")
 def _gather(x: jax.Array, cu: Any, rank: Any, cp: ContextParallel, axis: int, *, undo: bool) -> jax.Array:
-    find, count = (_packing.unshard_rows, x.shape[axis]) if undo else (_packing.shard_rows, x.shape[axis] // cp.size)
+    find, count = (
+        (_token_order.unshard_rows, x.shape[axis]) if undo else (_token_order.shard_rows, x.shape[axis] // cp.size)
+    )
     rows, sound = find(_XP, jnp.arange(count, dtype=jnp.int32), _int32(cu), _together(rank, cp))
     # An Explicit mesh asks where a gather's result goes: where x was.
     sharding = jax.typeof(x).sharding
     out = x.at[(slice(None),) * axis + (rows,)].get(out_sharding=sharding if any(sharding.spec) else None)
-    return out if sound is True else jnp.where(sound, out, np.array(_packing.poison(x.dtype.name), x.dtype))
+    return out if sound is True else jnp.where(sound, out, np.array(_token_order.poison(x.dtype.name), x.dtype))

@@ -11,7 +11,9 @@ from jax_rope import _arguments, _maths, _mxfp8, _primitive, _sharding
 from jax_rope._fusion import Arrays
 from jax_rope._mxfp8 import Mxfp8, Quantize
 from jax_rope._sources import Sources
-from shared_specs import _fused_checks
+from shared_specs import _layouts
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import projection as projection_rules
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 
@@ -63,14 +65,14 @@ def project_q(
         The query in `layout`, as an array or as an `Mxfp8`.
     """
     _arguments.check_arrays(backend, x=x, weight=weight)
-    rotation, positions = decode(_fused_checks.mla_key(spec)), _arguments.checked_positions(positions)
-    width = _fused_checks.check_projection(x, weight, spec, positions, heads, quantize, layout)
+    rotation, positions = decode(mla_kv_rules.mla_key(spec)), _arguments.checked_positions(positions)
+    width = projection_rules.check_projection(x, weight, spec, positions, heads, quantize, layout)
     run: Callable[..., Arrays] = functools.partial(
         _run, x, weight, _arguments.split(positions), rotation, layout, width, backend
     )
     if quantize is None:
         return run(None)[0]
-    step = Quantize(quantize, _fused_checks.token_axis(layout), rotation, layout)
+    step = Quantize(quantize, _layouts.token_axis(layout), rotation, layout)
     *parts, witness = run(step)
     return _mxfp8.assembled(step, parts, witness, lambda: run(None)[0])
 
@@ -102,7 +104,7 @@ def _run(
         parts = step.bind(*_sharding.varying_alike(operands), backend=backend)
         return [*step.unblocked(parts, x.shape[token_axis]), witness]
 
-    sources, dims = _arguments.sources(positions, (), rotation, layout), _fused_checks.labels(layout)
+    sources, dims = _arguments.sources(positions, (), rotation, layout), _layouts.labels(layout)
     operands = x, weight.reshape(weight.shape[0] // width, width, weight.shape[1]), sources
     labels = dims.replace("h", ""), "h..", _sharding.angle_labels(sources, None, dims)[0]
     count, multiples = (1, {}) if step is None else (step.count + 1, step.multiples(dims))

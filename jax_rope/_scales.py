@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shared_specs import _mxfp8
+from shared_specs._ops import mxfp8 as mxfp8_rules
 
 CODE = jnp.float8_e4m3fn
 
@@ -23,24 +23,28 @@ def magnitude(x: jax.Array) -> jax.Array:
 
 def scale(largest: jax.Array) -> jax.Array:
     """int32, from a block's largest `magnitude`."""
-    finite = jnp.where(largest <= _mxfp8.LAST_AT_ZERO, 0, ((largest + _mxfp8.CARRY) >> 23) - _mxfp8.SHIFT)
-    special = jnp.where(largest == _mxfp8.INFINITY, jnp.int32(_mxfp8.INFINITE_SCALE), jnp.int32(_mxfp8.NAN_SCALE))
-    return jnp.where(largest < _mxfp8.INFINITY, finite, special)
+    finite = jnp.where(
+        largest <= mxfp8_rules.LAST_AT_ZERO, 0, ((largest + mxfp8_rules.CARRY) >> 23) - mxfp8_rules.SHIFT
+    )
+    special = jnp.where(
+        largest == mxfp8_rules.INFINITY, jnp.int32(mxfp8_rules.INFINITE_SCALE), jnp.int32(mxfp8_rules.NAN_SCALE)
+    )
+    return jnp.where(largest < mxfp8_rules.INFINITY, finite, special)
 
 
 def codes(x: jax.Array, scales: jax.Array, spread: Callable[[jax.Array], jax.Array], flushes: bool) -> jax.Array:
     """`spread` repeats a value over its block. XLA `flushes` subnormal numbers on a CPU or TPU."""
     least = jnp.float32(2.0**-126 if flushes else 2.0**-127)
-    inverse = jnp.where(scales == _mxfp8.INFINITE_SCALE, least, _power_of_two(254 - scales))
-    scaled = x * spread(jnp.where(scales == _mxfp8.NAN_SCALE, jnp.float32(jnp.nan), inverse))
+    inverse = jnp.where(scales == mxfp8_rules.INFINITE_SCALE, least, _power_of_two(254 - scales))
+    scaled = x * spread(jnp.where(scales == mxfp8_rules.NAN_SCALE, jnp.float32(jnp.nan), inverse))
     if flushes:
         bits = magnitude(x)
         tiny = bits.astype(jnp.float32) * spread(_power_of_two(jnp.maximum(105 - scales, 0)))  # 2**(127 - scale - 149)
         scaled = jnp.where((bits < 1 << 23) & (scaled == scaled), jnp.copysign(tiny, x), scaled)
-        scaled = jnp.where(spread(scales == _mxfp8.INFINITE_SCALE), scaled * 0.5, scaled)
+        scaled = jnp.where(spread(scales == mxfp8_rules.INFINITE_SCALE), scaled * 0.5, scaled)
         # Mosaic's cast does the next two lines by itself.
-        scaled = jnp.clip(scaled, -_mxfp8.LARGEST_CODE, _mxfp8.LARGEST_CODE)
-        return jnp.where(scaled == scaled, scaled.astype(CODE).view(jnp.uint8), _mxfp8.NAN_CODE).view(CODE)
+        scaled = jnp.clip(scaled, -mxfp8_rules.LARGEST_CODE, mxfp8_rules.LARGEST_CODE)
+        return jnp.where(scaled == scaled, scaled.astype(CODE).view(jnp.uint8), mxfp8_rules.NAN_CODE).view(CODE)
     return scaled.astype(CODE)
 
 

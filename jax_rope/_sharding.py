@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax_rope import _compat
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
-from shared_specs import _fused_checks
+from shared_specs import _layouts
 
 Arrays = Sequence[jax.Array]
 Local = Callable[[jax.Array, Sources, Frequencies], jax.Array]
@@ -74,7 +74,7 @@ def on_each_shard(
 
 def _partitioned_by_compiler(local: Local, x: jax.Array, sources: Sources, table: Frequencies) -> jax.Array:
     operands, structure = jax.tree.flatten((x, sources, table))
-    dims = _fused_checks.leading_labels(x.ndim)
+    dims = _layouts.leading_labels(x.ndim)
     labels = jax.tree.leaves((dims, angle_labels(sources, table, dims)))
     return partitioned(lambda *leaves: [local(*jax.tree.unflatten(structure, leaves))], labels, [dims])(*operands)[0]
 

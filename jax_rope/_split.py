@@ -12,8 +12,9 @@ from jax_rope import _arguments, _dispatch, _fusion, _maths, _native, _primitive
 from jax_rope._fusion import Arrays
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
-from shared_specs import _fused_checks
+from shared_specs import _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._ops import mla_kv as mla_kv_rules
 from shared_specs._rotation import Rotation
 from shared_specs._spec import RopeSpec
 
@@ -29,8 +30,8 @@ def split_kv(
         spec: With `placement="trailing"`.
     """
     _arguments.check_arrays(backend, kv=kv, k_rope=k_rope)
-    _fused_checks.mla_key(spec)
-    v_dim = _fused_checks.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
+    mla_kv_rules.mla_key(spec)
+    v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
     _, rotation, positions = _arguments.with_positions(k_rope, spec, positions, layout, False, backend)
     key, value = _run(kv, k_rope, positions, _SplitKv(rotation, layout, v_dim), backend)
     return key, value
@@ -68,7 +69,7 @@ class _SplitKv(_fusion.Step):
         return _dispatch.width_obstacle(kv) or _dispatch.array_obstacle(key, (), self.rotation)
 
     def labels(self, kv: Any, k_rope: Any, sources: Sources, table: Frequencies) -> tuple[Any, Sequence[str]]:
-        dims = _fused_checks.labels(self.layout)
+        dims = _layouts.labels(self.layout)
         return (dims, dims.replace("h", "."), *_sharding.angle_labels(sources, table, dims)), [dims, dims]
 
     def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
@@ -101,5 +102,5 @@ class _JoinKv(_fusion.Step):
         return _dispatch.width_obstacle(*operands)
 
     def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
-        dims = _fused_checks.labels(self.layout)
+        dims = _layouts.labels(self.layout)
         return (dims, dims), [dims]

@@ -14,6 +14,7 @@ from jax_rope._mhc.coefficients import Project, Sinkhorn, mappings
 from jax_rope._mhc.mixing import Aggregate, Combine
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 
 __all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
 
@@ -27,14 +28,14 @@ _mappings = jax.jit(mappings, static_argnums=(3, 4, 5))
 
 
 def _check(backend: str, x: Any, **named: Any) -> None:
-    _arguments.check_arrays(backend, x=x, **_mhc.by_name(**named))
-    _mhc.check(x, **named)
+    _arguments.check_arrays(backend, x=x, **mhc_rules.by_name(**named))
+    mhc_rules.check(x, **named)
 
 
 def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto") -> jax.Array:
     """Makes each matrix of `logits`, `[..., n, n]`, nearly doubly stochastic. The result has the same dtype."""
     _arguments.check_arrays(backend, logits=logits)
-    _mhc.check_logits(logits)
+    mhc_rules.check_logits(logits)
     _mhc.key(spec)
     return _run(Sinkhorn(spec), backend, logits, None)[0]
 
@@ -86,7 +87,7 @@ def hyper_connect(
     """
     _check(backend, x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
-    _mhc.check_layer(layer)
+    mhc_rules.check_layer(layer)
     gathered, h_post, anchor, h_res, _, _ = _run(Open(spec), backend, x, weight, alpha, bias)
     _check(backend, x, layer=(branch := layer(gathered)))
     branch = _sharding.retyped(branch, gathered, jax.typeof(gathered).sharding.spec)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_rope import _api, _dispatch, mhc
-from shared_specs import _checks, _mhc
+from shared_specs import _layouts, _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
 
@@ -19,9 +21,9 @@ class RotaryEmbedding(nnx.Module):
     """Holds `apply`'s settings and no state."""
 
     def __init__(self, spec: RopeSpec, *, layout: str = "bshd", backend: str = "auto") -> None:
-        _checks.rotation_key(spec, inverse=False)
+        rotate_rules.rotation_key(spec, inverse=False)
         self.spec = spec
-        self.layout = choice("layout", layout, _checks.LAYOUTS)
+        self.layout = choice("layout", layout, _layouts.LAYOUTS)
         self.backend = choice("backend", backend, _dispatch.BACKENDS)
 
     def __call__(self, x: Any, positions: Any, *, inverse: bool = False) -> Any:
@@ -42,11 +44,11 @@ class HyperConnection(nnx.Module):
         backend: str = "auto",
     ) -> None:
         _mhc.key(spec)
-        _mhc.check_layer(layer)
+        mhc_rules.check_layer(layer)
         self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
-        weight, bias = _mhc.parameter_shapes(streams, width)
+        weight, bias = mhc_rules.parameter_shapes(streams, width)
         self.weight = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32))
-        self.alpha = nnx.Param(jnp.full(3, _mhc.INITIAL_ALPHA, jnp.float32))
+        self.alpha = nnx.Param(jnp.full(3, mhc_rules.INITIAL_ALPHA, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(bias, jnp.float32))
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:

@@ -1,12 +1,13 @@
 """The framework-free definition of rotary position embedding."""
 
 from shared_specs import reference
+from shared_specs._axes import mrope_axes
 from shared_specs._backends import UnsupportedError
 from shared_specs._mhc import MhcSpec
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import INVALID_POSITION
 from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
-from shared_specs._spec import RopeSpec, mrope_axes
+from shared_specs._spec import RopeSpec
 
 __all__ = [
     "INVALID_POSITION",
@@ -24,7 +25,7 @@ __all__ = [
     "reference",
 ]
 
-# Pickles name a class by its module, and only this one is promised to stay.
+# Pickles name a class or a function by its module, and only this one is promised to stay.
 for _public in (
     ContextParallel,
     DynamicNTK,
@@ -36,5 +37,6 @@ for _public in (
     RopeSpec,
     UnsupportedError,
     Yarn,
+    mrope_axes,
 ):
     _public.__module__ = __name__

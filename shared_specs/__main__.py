@@ -82,7 +82,7 @@ def _main() -> None:
             types = layers.rotating_types(*reader.model_of(Section(values), None, options.pairing)) or types
         for layer_type in types:
             root, title = Section(values), layer_type or "all rotary layers"
-            specs[title] = reader.read(root, layer_type, options.pairing)
+            specs[title] = reader.read(root, layer_type, options.pairing, RopeSpec)
             texts.append(_describe(title, specs[title], root.log))
         print("\n\n".join(texts))
         if options.plot is not None:

@@ -9,9 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 from shared_specs import _values
+from shared_specs._axes import axial, mrope_axes
+from shared_specs._hf import files, reader, section
 from shared_specs._rotation import FREQUENCY_LIMIT, PAIRINGS, PLACEMENTS, encode
 from shared_specs._scaling import Scaling, geometric
-from shared_specs._values import choice, entries, finite, integer, positive, store
+from shared_specs._values import choice, finite, integer, positive, store
+
+__all__ = ["RopeSpec", "mrope_axes"]  # Pickles name both here.
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,7 @@ class RopeSpec:
     @classmethod
     def axial(cls, dims: Sequence[int], theta: float = 10_000.0, **options: Any) -> "RopeSpec":
         """One block of `dims[a]` channels per position axis, with frequencies that restart in each block."""
-        dims = [integer("dims", dim, least=0) for dim in entries("dims", dims)]
-        if not any(dims) or any(dim % 2 for dim in dims):
-            raise ValueError(f"dims must hold an even number of channels for each axis, got {dims}")
-        frequencies = [value for dim in dims for value in geometric(dim, positive("theta", theta))]
-        return cls(sum(dims), theta, axes=mrope_axes([dim // 2 for dim in dims]), frequencies=frequencies, **options)
+        return cls(**axial(dims, theta), **options)
 
     @classmethod
     def from_hf(cls, config: Any, *, layer_type: str | None = None, pairing: str | None = None) -> "RopeSpec":
@@ -93,12 +93,10 @@ class RopeSpec:
             layer_type: Needed if the config has a rule for each type of layer. `"vision"` reads the vision tower.
             pairing: Needed if the model type is unknown. It overrides a known model's own.
         """
-        from shared_specs._hf import files, reader, section  # They build on this class.
-
         if layer_type is not None and not isinstance(layer_type, str):
             raise TypeError(f"layer_type must be a string such as 'full_attention', got {layer_type!r}")
         pairing = None if pairing is None else choice("pairing", pairing, PAIRINGS)
-        return reader.read(section.Section(files.load(config)), layer_type, pairing)
+        return reader.read(section.Section(files.load(config)), layer_type, pairing, RopeSpec)
 
     @property
     def inv_freq(self) -> npt.NDArray[np.float64]:
@@ -145,20 +143,3 @@ class RopeSpec:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         RopeSpec.__init__(self, **state)
-
-
-def mrope_axes(sections: Sequence[int], order: str = "chunked") -> tuple[int, ...]:
-    """The `axes` of a multimodal spec, from the number of pairs that follow each position axis.
-
-    `"chunked"` (Qwen2-VL) gives each axis one run of pairs. `"interleaved"` (Qwen3-VL) deals the pairs to the
-    axes in turn, and gives axis 0 the turns of an axis that has had its share. As in transformers, a later
-    axis therefore never gets more than its turns, even if its section asks for more.
-    """
-    choice("order", order, ("chunked", "interleaved"))
-    sections = [integer("sections", size, least=0) for size in entries("sections", sections)]
-    if not any(sections):
-        raise ValueError(f"sections must hold at least one pair, got {sections}")
-    if order == "chunked":
-        return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
-    turns = (divmod(pair, len(sections)) for pair in range(sum(sections)))
-    return tuple(axis if lap < sections[axis] else 0 for lap, axis in turns)

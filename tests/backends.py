@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shared_specs import reference
-from shared_specs._accuracy import half_ulp, share_of_bound
+from shared_specs._testing.accuracy import half_ulp, share_of_bound
 from tests.machine import DEVICE, GPU
 
 DTYPES = ("float32", "bfloat16", "float16")

@@ -3,9 +3,9 @@
 import dataclasses
 
 from shared_specs import DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, Yarn
-from shared_specs._cases import Case
-from shared_specs._checks import LAYOUTS
+from shared_specs._layouts import LAYOUTS
 from shared_specs._rotation import PAIRINGS, PLACEMENTS
+from shared_specs._testing.cases import Case
 
 
 def pick(random, choices):

@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 
 from shared_specs import RopeSpec, reference
-from shared_specs._accuracy import share_of_bound
-from shared_specs._cases import CASES
 from shared_specs._rotation import PAIRINGS
+from shared_specs._testing.accuracy import share_of_bound
+from shared_specs._testing.cases import CASES
 from shared_specs.reference._rotation import _partners
 from tests.backends import noise
 

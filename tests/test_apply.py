@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from shared_specs import INVALID_POSITION, RopeSpec, UnsupportedError, mrope_axes, reference
-from shared_specs._cases import CASES, MODELS, Case
-from shared_specs._checks import LAYOUTS
+from shared_specs._layouts import LAYOUTS
 from shared_specs._rotation import PAIRINGS, PLACEMENTS
+from shared_specs._testing.cases import CASES, MODELS, Case
 from tests.backends import (
     DTYPES,
     assert_promise,

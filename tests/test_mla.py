@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from shared_specs import RopeSpec, mrope_axes, reference
-from shared_specs._accuracy import half_ulp
-from shared_specs._cases import CASES, Case
+from shared_specs._testing.accuracy import half_ulp
+from shared_specs._testing.cases import CASES, Case
 from tests.backends import assert_near, assert_promise, backends, frameworks, largest, noise, transposed
 from tests.machine import GPU
 from tests.test_mxfp8 import assert_same_bits

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shared_specs import RopeSpec, reference
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 from tests.backends import DTYPES, assert_near, backends, frameworks, kernels, largest, noise, transposed
 from tests.machine import GPU
 

@@ -5,8 +5,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from shared_specs import _checks, _table_checks
+from shared_specs import _checks
 from shared_specs._backends import Explanation, choose
+from shared_specs._ops import rotate as rotate_rules
+from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _host, _inplace, _ops, _repeats
@@ -41,7 +43,7 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
-    key = _checks.rotation_key(spec, inverse)
+    key = rotate_rules.rotation_key(spec, inverse)
     if (repeated := _repeat(x, (positions,), key, layout, backend, inplace)) is not None:
         return repeated
     xs, sources = _arguments.with_positions(x, spec, positions, layout)
@@ -101,7 +103,7 @@ def apply_angles(
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
-    key = _checks.rotation_key(spec, False)
+    key = rotate_rules.rotation_key(spec, False)
     xs, _ = _arguments.with_positions(x, spec, positions, layout)
     choice("backend", backend, _dispatch.BACKENDS)
     return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, (), key, backend))
@@ -118,7 +120,7 @@ def _by_tables(
     inplace: bool,
 ) -> _Tensors:
     rotary_dim = _compat.constant(rotary_dim)
-    key, axis_count = _table_checks.rotation_key(len(tables), rotary_dim, *form)
+    key, axis_count = table_rules.rotation_key(len(tables), rotary_dim, *form)
     if (repeated := _repeat(x, tables if rows is None else (*tables, rows), key, layout, backend, inplace)) is not None:
         return repeated
     xs, sources = _arguments.with_tables(x, tables, rows, rotary_dim, axis_count, layout)

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from shared_specs import _checks, _table_checks
+from shared_specs import _checks
+from shared_specs._ops import rotate as rotate_rules
+from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
 from torch_rope import _host
 
@@ -13,20 +15,20 @@ _Checked = tuple[tuple[torch.Tensor, ...], tuple[Any, ...]]
 
 def with_positions(x: Any, spec: RopeSpec, positions: Any, layout: str) -> _Checked:
     xs = _members(x, {"positions": positions})
-    positions = _host.checked(positions, _checks.host_positions, xs[0].device)
-    _checks.check_call(xs, spec, positions, layout)
+    positions = _host.checked(positions, rotate_rules.host_positions, xs[0].device)
+    rotate_rules.check_call(xs, spec, positions, layout)
     return xs, (positions,)
 
 
 def with_tables(x: Any, tables: tuple[Any, ...], rows: Any, rotary_dim: int, axis_count: int, layout: str) -> _Checked:
-    sources = dict(zip(_table_checks.NAMES[len(tables)], (*tables, rows), strict=True))
+    sources = dict(zip(table_rules.NAMES[len(tables)], (*tables, rows), strict=True))
     xs = _members(x, sources)
     for name, table in sources.items():
         if name != "rows" and not isinstance(table, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(table).__name__}")
     if rows is not None:
-        rows = _host.checked(rows, lambda values: _table_checks.host_rows(values, tables[0]), xs[0].device)
-    _table_checks.check_call(xs, tables, rows, rotary_dim, axis_count, layout)
+        rows = _host.checked(rows, lambda values: table_rules.host_rows(values, tables[0]), xs[0].device)
+    table_rules.check_call(xs, tables, rows, rotary_dim, axis_count, layout)
     return xs, tables if rows is None else (*tables, rows)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from shared_specs._ops.tables import NAMES
 from shared_specs._spec import RopeSpec
-from shared_specs._table_checks import NAMES
 from torch_rope import _entry
 from torch_rope._ops import Tensors
 

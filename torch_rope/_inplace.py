@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from shared_specs._ops.tables import NAMES
 from shared_specs._rotation import decode
-from shared_specs._table_checks import NAMES
 from torch_rope import _compat, _dispatch, _ops, _overlap
 from torch_rope._ops import Tensors
 

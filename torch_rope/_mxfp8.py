@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from shared_specs import _fused_checks, _mxfp8
+from shared_specs import _layouts
 from shared_specs._backends import Obstacle
-from shared_specs._mxfp8 import BLOCK
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops.mxfp8 import BLOCK
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion
 from torch_rope._ops import Tensors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Mxfp8(_mxfp8.Fields):
+class Mxfp8(mxfp8_rules.Fields):
     """A quantised tensor. Its fields have no gradient, and those of a direction that was not asked for are None.
 
     Attributes:
@@ -32,7 +33,7 @@ class Mxfp8(_mxfp8.Fields):
         def run(tensors: Tensors, _: Any) -> Tensors:
             return [_dequantized(tensors[0], tensors[1], axis).to(self._dtype)]
 
-        dims = _fused_checks.leading_labels(codes.ndim)
+        dims = _layouts.leading_labels(codes.ndim)
         (values,) = _dtensor.on_shards(run, (codes, scales), [dims, dims], [dims])
         return values if self._anchor is None else values + self._anchor
 
@@ -49,8 +50,8 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
         axis: The dimension of the tokens. By default that of `[tokens, width]`, `"thd"` or `"bshd"`.
     """
     _arguments.check_tensors(x=x)
-    axis = _mxfp8.check("x", x, which, _compat.constant(axis))
-    dims = _fused_checks.leading_labels(x.ndim)
+    axis = mxfp8_rules.check("x", x, which, _compat.constant(axis))
+    dims = _layouts.leading_labels(x.ndim)
     _dtensor.require_whole_blocks("x", x, [] if which == "rowwise" else [axis], BLOCK)
 
     def on_shards(step: type[_fusion.Step], settings: tuple[Any, ...], x: torch.Tensor, count: int) -> Tensors:
@@ -58,7 +59,7 @@ def quantize(x: torch.Tensor, which: str = "rowwise", *, axis: int | None = None
 
     parts = on_shards(Quantize, (which, axis), x.detach(), 4 if which == "both" else 2)
     anchor = on_shards(_fusion.Anchor, (), x, 1)[0] if tracked(x) else None
-    return Mxfp8(*_mxfp8.fields(which, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
+    return Mxfp8(*mxfp8_rules.fields(which, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
 
 
 def tracked(*tensors: torch.Tensor) -> bool:
@@ -104,10 +105,14 @@ def _quantized(x: torch.Tensor, axis: int) -> Tensors:
     size, magnitudes = x.shape[axis], _as(x, torch.int32) & 0x7FFFFFFF
     padded = torch.nn.functional.pad(magnitudes, [0, 0] * (x.ndim - 1 - axis) + [0, -size % BLOCK])
     bits = padded.unflatten(axis, ((size + BLOCK - 1) // BLOCK, BLOCK)).amax(axis + 1)
-    finite = torch.where(bits <= _mxfp8.LAST_AT_ZERO, 0, ((bits + _mxfp8.CARRY) >> 23) - _mxfp8.SHIFT)
-    scales = torch.where(bits < _mxfp8.INFINITY, finite, _mxfp8.INFINITE_SCALE + (bits > _mxfp8.INFINITY).int())
-    scaled = (x * _spread(_power_of_two(254 - scales), axis, size)).clamp(-_mxfp8.LARGEST_CODE, _mxfp8.LARGEST_CODE)
-    codes = torch.where(scaled.isnan(), _mxfp8.NAN_CODE, _as(scaled.to(torch.float8_e4m3fn), torch.uint8))
+    finite = torch.where(bits <= mxfp8_rules.LAST_AT_ZERO, 0, ((bits + mxfp8_rules.CARRY) >> 23) - mxfp8_rules.SHIFT)
+    scales = torch.where(
+        bits < mxfp8_rules.INFINITY, finite, mxfp8_rules.INFINITE_SCALE + (bits > mxfp8_rules.INFINITY).int()
+    )
+    scaled = (x * _spread(_power_of_two(254 - scales), axis, size)).clamp(
+        -mxfp8_rules.LARGEST_CODE, mxfp8_rules.LARGEST_CODE
+    )
+    codes = torch.where(scaled.isnan(), mxfp8_rules.NAN_CODE, _as(scaled.to(torch.float8_e4m3fn), torch.uint8))
     return _as(codes, torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
 
 
@@ -119,7 +124,7 @@ class Quantize(_fusion.Step):
 
     def portable(self, *tensors: torch.Tensor) -> Tensors:
         x = tensors[0].float()
-        return [part for axis in _mxfp8.block_axes(self.which, x.ndim, self.axis) for part in _quantized(x, axis)]
+        return [part for axis in mxfp8_rules.block_axes(self.which, x.ndim, self.axis) for part in _quantized(x, axis)]
 
     def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
         return _dispatch.capability_obstacle(tensors[0].device, 9)
@@ -130,8 +135,8 @@ class Quantize(_fusion.Step):
     def empty(self, like: torch.Tensor, shape: Any) -> list[torch.Tensor]:
         return [
             like.new_empty(size, dtype=dtype)
-            for axis in _mxfp8.block_axes(self.which, len(shape), self.axis)
-            for size, dtype in ((shape, torch.float8_e4m3fn), (_mxfp8.scales_shape(shape, axis), torch.uint8))
+            for axis in mxfp8_rules.block_axes(self.which, len(shape), self.axis)
+            for size, dtype in ((shape, torch.float8_e4m3fn), (mxfp8_rules.scales_shape(shape, axis), torch.uint8))
         ]
 
     def launch(self, tensors: Tensors, outs: Tensors) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import _layouts
 from shared_specs._rotation import POSITION_LIMIT, Rotation, decode
 from torch_rope import _compat, _tables
 
@@ -27,7 +27,7 @@ def _rotate_all(
     constants = (_tables.build if _compat.is_faked(sources[0]) else _tables.lookup)(key, device)
     positions = None
     if len(sources) > rotation.tables:
-        positions = _checks.align_positions(widened(sources[-1].detach()), layout, bool(rotation.axes))
+        positions = _layouts.align_positions(widened(sources[-1].detach()), layout, bool(rotation.axes))
     given = [_entries(table, positions, constants, rotation, layout) for table in sources[: rotation.tables]]
     if positions is not None and not given:
         positions = positions.movedim(0, -1)
@@ -41,7 +41,7 @@ def _entries(
     table: torch.Tensor, rows: torch.Tensor | None, constants: torch.Tensor, rotation: Rotation, layout: str
 ) -> _Entries:
     if rows is None:
-        by_axis = _checks.align_positions(table, layout, bool(rotation.axes), trailing=1)
+        by_axis = _layouts.align_positions(table, layout, bool(rotation.axes), trailing=1)
     else:
         if table.requires_grad and table.itemsize < 4:  # A row's gradient must not be summed in 16 bits.
             table = table.float()

@@ -6,8 +6,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from shared_specs import _checks, _fused_checks
+from shared_specs import _checks, _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._ops import qk_norm as qk_norm_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion, _host, _native
@@ -35,11 +37,11 @@ def rms_norm_apply(
         eps: Added to the mean square.
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
     """
-    key = _checks.rotation_key(spec, False)
+    key = rotate_rules.rotation_key(spec, False)
     xs, sources = _arguments.with_positions(x, spec, positions, layout)
-    weights = _fused_checks.norm_weights(weight, xs, (torch.Tensor,), "a torch.Tensor")
+    weights = qk_norm_rules.norm_weights(weight, xs, (torch.Tensor,), "a torch.Tensor")
     _arguments.check_tensors(x=xs[0], **{f"weight[{index}]": each for index, each in enumerate(weights)})
-    options = _fused_checks.norm_options(_compat.constant(eps), zero_centered)
+    options = qk_norm_rules.norm_options(_compat.constant(eps), zero_centered)
     (positions,) = _host.all_to_device(sources, xs[0].device)
 
     def run(tensors: Tensors, positions: torch.Tensor) -> Tensors:
@@ -47,7 +49,7 @@ def rms_norm_apply(
 
     if not _dtensor.among((*xs, *weights, positions)):
         return cast(_Tensors, _checks.repack(x, run((*xs, *weights), positions)))
-    dims = _fused_checks.labels(layout)
+    dims = _layouts.labels(layout)
     outs = [
         _dtensor.on_shards(run, pair, [dims, "."], [dims], positions, spec)[0] for pair in zip(xs, weights, strict=True)
     ]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import _layouts
 from shared_specs._backends import choose_and_warn
 from shared_specs._rotation import decode
 from torch_rope import _compat, _dispatch, _native
@@ -75,7 +75,7 @@ def _vmap(
     xs = [x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(xs, dims, strict=True)]
     positions = positions.expand(size, *positions.shape) if at is None else positions.movedim(at, 0)
     has_axes = bool(decode(key).axes)
-    positions = torch.vmap(lambda one: _checks.align_positions(one, layout, has_axes))(positions).movedim(1, 0)
+    positions = torch.vmap(lambda one: _layouts.align_positions(one, layout, has_axes))(positions).movedim(1, 0)
     head_dim = layout.index("h") + 1
     xs = [x.movedim(head_dim, -2) for x in xs]
     positions = positions.squeeze(head_dim + 1).expand(-1, *xs[0].shape[:-2]).flatten(1)

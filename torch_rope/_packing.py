@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from shared_specs import _checks, _packing, _packing_checks
+from shared_specs import _checks, _token_order
+from shared_specs._ops import positions as position_rules
 from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
 from torch_rope import _compat, _dispatch, _host, _native
@@ -39,14 +40,14 @@ def make_positions(
     if isinstance(offset, torch.SymInt):
         offset = torch.zeros((), dtype=torch.int64, device=target) + offset
     offset, cu = _located("offset", offset, target), _located("cu_seqlens", cu_seqlens, target)
-    offset, cu, cp = _packing_checks.check_positions(tokens, offset, cu, cp, (torch.Tensor,))
+    offset, cu, cp = position_rules.check_positions(tokens, offset, cu, cp, (torch.Tensor,))
     offset, cu = (_host.to_device(value, target) if isinstance(value, tuple) else value for value in (offset, cu))
     if _kernel_applies(target, [offset, cu], cp):
         from torch_rope._kernels import positions
 
         return positions.make(tokens, offset, cu, cp, target)
     local = torch.arange(tokens, device=target)
-    return _packing.positions(torch, local, _int64(offset), _int64(cu), cp).int()
+    return _token_order.positions(torch, local, _int64(offset), _int64(cu), cp).int()
 
 
 def shard(x: torch.Tensor, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> torch.Tensor:
@@ -56,13 +57,13 @@ def shard(x: torch.Tensor, cp: ContextParallel | None, *, axis: int, cu_seqlens:
     """
     axis, cu, cp = _checked(x, cp, axis, cu_seqlens)
     local = torch.arange(x.shape[axis] // cp.size, device=x.device)
-    return _gather(x, axis, *_packing.shard_rows(torch, local, cu, cp))
+    return _gather(x, axis, *_token_order.shard_rows(torch, local, cu, cp))
 
 
 def unshard(x: torch.Tensor, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> torch.Tensor:
     """Puts all ranks' shards, concatenated along `axis` in rank order, back in token order."""
     axis, cu, cp = _checked(x, cp, axis, cu_seqlens)
-    return _gather(x, axis, *_packing.unshard_rows(torch, torch.arange(x.shape[axis], device=x.device), cu, cp))
+    return _gather(x, axis, *_token_order.unshard_rows(torch, torch.arange(x.shape[axis], device=x.device), cu, cp))
 
 
 def _located(name: str, value: Any, device: torch.device) -> Any:
@@ -89,10 +90,10 @@ def _kernel_applies(device: torch.device, values: list[Any], cp: ContextParallel
 def _checked(x: torch.Tensor, cp: Any, axis: int, cu: Any) -> tuple[int, Any, ContextParallel]:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
-    axis, cu, cp = _packing_checks.check_shard(x.shape, cp, axis, _located("cu_seqlens", cu, x.device), (torch.Tensor,))
+    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, _located("cu_seqlens", cu, x.device), (torch.Tensor,))
     return axis, _host.to_device(cu, x.device) if isinstance(cu, tuple) else _int64(cu), cp
 
 
 def _gather(x: torch.Tensor, axis: int, rows: torch.Tensor, sound: Any) -> torch.Tensor:
     out = x.index_select(axis, rows)
-    return out if sound is True else torch.where(sound, out, _packing.poison(_checks.dtype_name(x)))
+    return out if sound is True else torch.where(sound, out, _token_order.poison(_checks.dtype_name(x)))

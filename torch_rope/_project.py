@@ -6,8 +6,12 @@ from typing import Any, overload
 
 import torch
 
-from shared_specs import _checks, _fused_checks, _mxfp8
+from shared_specs import _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops import projection as projection_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion, _host, _ops
@@ -63,13 +67,13 @@ def project_q(
         The query in `layout`, as a tensor or as an `Mxfp8`.
     """
     _arguments.check_tensors(x=x, weight=weight)
-    key = _fused_checks.mla_key(spec)
-    positions = _host.checked(positions, _checks.host_positions, x.device)
-    width = _fused_checks.check_projection(x, weight, spec, positions, _compat.constant(heads), quantize, layout)
+    key = mla_kv_rules.mla_key(spec)
+    positions = _host.checked(positions, rotate_rules.host_positions, x.device)
+    width = projection_rules.check_projection(x, weight, spec, positions, _compat.constant(heads), quantize, layout)
     width = _compat.constant(width)
     (positions,) = _host.all_to_device([positions], x.device)
     _arguments.check_tensors(x=x, positions=positions)
-    dims, axis = _fused_checks.labels(layout), _fused_checks.token_axis(layout)
+    dims, axis = _layouts.labels(layout), _layouts.token_axis(layout)
     labels = [dims.replace("h", ""), "h."]
     _dtensor.require_whole_blocks("weight", weight, [0], width)
 
@@ -82,10 +86,10 @@ def project_q(
     if quantize is None:
         return on_shards(ProjectQ, "", (x, weight), 1)[0]
     if quantize != "rowwise":
-        _dtensor.require_whole_blocks("x", x, [axis - (layout == "bhsd")], _mxfp8.BLOCK)
+        _dtensor.require_whole_blocks("x", x, [axis - (layout == "bhsd")], mxfp8_rules.BLOCK)
     parts = on_shards(ProjectQ, quantize, (x.detach(), weight.detach()), 4 if quantize == "both" else 2)
     anchor = on_shards(_QueryAnchor, backend, (x, weight), 1)[0] if tracked(x, weight) else None
-    return Mxfp8(*_mxfp8.fields(quantize, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
+    return Mxfp8(*mxfp8_rules.fields(quantize, parts), axis, x.dtype, anchor)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
@@ -100,10 +104,10 @@ class ProjectQ(_fusion.Step):
 
     @property
     def _quantize(self) -> Quantize:
-        return Quantize(self.which, _fused_checks.token_axis(self.layout))
+        return Quantize(self.which, _layouts.token_axis(self.layout))
 
     def _shape(self, x: torch.Tensor, weight: torch.Tensor) -> tuple[int, ...]:
-        return _fused_checks.query_shape(x.shape, self.layout, weight.shape[0] // self.width, self.width)
+        return _layouts.query_shape(x.shape, self.layout, weight.shape[0] // self.width, self.width)
 
     def _chain(self, tensors: Tensors, backend: str) -> Tensors:
         x, weight, *sources = tensors

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from shared_specs import _fused_checks
+from shared_specs import _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._ops import mla_kv as mla_kv_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion, _host, _native
@@ -35,14 +36,14 @@ def split_kv(
         The key and the value, both contiguous.
     """
     _arguments.check_tensors(kv=kv, k_rope=k_rope)
-    key = _fused_checks.mla_key(spec)
-    v_dim = _fused_checks.check_split(kv, k_rope, spec.rotary_dim, _compat.constant(v_dim), layout)
+    key = mla_kv_rules.mla_key(spec)
+    v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, _compat.constant(v_dim), layout)
     (positions,) = _host.all_to_device(_arguments.with_positions(k_rope, spec, positions, layout)[1], kv.device)
 
     def run(tensors: Tensors, positions: torch.Tensor) -> Tensors:
         return _entry.fused(SplitKv, (key, layout, v_dim), (*tensors, positions), backend)
 
-    dims = _fused_checks.labels(layout)
+    dims = _layouts.labels(layout)
     keys, values = _dtensor.on_shards(run, (kv, k_rope), [dims, dims.replace("h", ".")], [dims, dims], positions, spec)
     return keys, values
 
@@ -91,5 +92,5 @@ class _JoinKv(SplitKv):
 
     def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         keys, rotary_dim = tensors[0], 2 * decode(self.key).pairs
-        shared = _fused_checks.resized(keys.shape, self.layout, 1, rotary_dim)
+        shared = _layouts.resized(keys.shape, self.layout, 1, rotary_dim)
         return [keys.new_empty(*keys.shape[:-1], keys.shape[-1] - rotary_dim + self.v_dim), keys.new_empty(shared)]

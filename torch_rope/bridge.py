@@ -10,6 +10,7 @@ import torch
 import jax_rope._api
 import jax_rope._dispatch
 from shared_specs import _checks
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
@@ -79,7 +80,7 @@ def apply(
     Later work on the current stream waits for the result, so the inputs may be overwritten as soon as this returns.
     """
     choice("backend", backend, jax_rope._dispatch.BACKENDS)
-    key = _checks.rotation_key(spec, inverse)
+    key = rotate_rules.rotation_key(spec, inverse)
     xs, sources = _arguments.with_positions(x, spec, positions, layout)
     (positions,) = _host.all_to_device(sources, xs[0].device)
     return _checks.repack(x, [_ThroughJax.apply(member, positions.detach(), key, layout, backend) for member in xs])

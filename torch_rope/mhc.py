@@ -7,6 +7,7 @@ import torch
 
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion
 from torch_rope._mhc.block import Close, Open
 from torch_rope._mhc.coefficients import Mappings, Project, Sinkhorn
@@ -25,22 +26,22 @@ def _run(
 ) -> Tensors:
     """`ranks` counts the dimensions after the tokens of the first tensors, and of each result. The rest are shared."""
     tokens = tensors[0].ndim - ranks[0][0]
-    dims = _mhc.labels(tokens, *ranks[0]) + ["." * tensor.ndim for tensor in tensors[len(ranks[0]) :]]
-    out_dims = _mhc.labels(tokens, *ranks[1])
+    dims = mhc_rules.labels(tokens, *ranks[0]) + ["." * tensor.ndim for tensor in tensors[len(ranks[0]) :]]
+    out_dims = mhc_rules.labels(tokens, *ranks[1])
     return _dtensor.on_shards(lambda local, _: _entry.fused(step, settings, local, backend), tensors, dims, out_dims)
 
 
 def _check(x: torch.Tensor, **named: torch.Tensor) -> int:
     """Returns the number of streams."""
-    _arguments.check_tensors(x=x, **_mhc.by_name(**named))
-    _mhc.check(x, **named)
+    _arguments.check_tensors(x=x, **mhc_rules.by_name(**named))
+    mhc_rules.check(x, **named)
     return int(_compat.constant(x.shape[-2]))
 
 
 def sinkhorn(logits: torch.Tensor, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto") -> torch.Tensor:
     """Makes each matrix of `logits`, `[..., n, n]`, nearly doubly stochastic. The result has the same dtype."""
     _arguments.check_tensors(logits=logits)
-    _mhc.check_logits(logits)
+    mhc_rules.check_logits(logits)
     return _run(Sinkhorn, (_mhc.key(spec),), [logits], ([2], [2]), backend)[0]
 
 
@@ -104,7 +105,7 @@ def hyper_connect(
         layer: Called once, with `[..., width]`. It returns that shape, in any float dtype.
     """
     settings = _mhc.key(spec), _check(x, weight=weight, alpha=alpha, bias=bias)
-    _mhc.check_layer(layer)
+    mhc_rules.check_layer(layer)
 
     def branch(gathered: torch.Tensor) -> torch.Tensor:
         _check(x, layer=(result := layer(gathered)))

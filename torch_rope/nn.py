@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from shared_specs import _checks, _mhc
+from shared_specs import _layouts, _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
 from torch_rope import _api, _dispatch, mhc
@@ -18,9 +20,9 @@ class RotaryEmbedding(torch.nn.Module):
 
     def __init__(self, spec: RopeSpec, *, layout: str = "bshd", backend: str = "auto") -> None:
         super().__init__()
-        _checks.rotation_key(spec, inverse=False)
+        rotate_rules.rotation_key(spec, inverse=False)
         self.spec = spec
-        self.layout = choice("layout", layout, _checks.LAYOUTS)
+        self.layout = choice("layout", layout, _layouts.LAYOUTS)
         self.backend = choice("backend", backend, _dispatch.BACKENDS)
 
     def forward(self, x: Any, positions: Any, *, inverse: bool = False, inplace: bool = False) -> Any:
@@ -40,9 +42,9 @@ class HyperConnection(torch.nn.Module):
     ) -> None:
         super().__init__()
         _mhc.key(spec)
-        _mhc.check_layer(layer)
+        mhc_rules.check_layer(layer)
         self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
-        weight, bias = _mhc.parameter_shapes(streams, width)
+        weight, bias = mhc_rules.parameter_shapes(streams, width)
         self.weight, self.alpha, self.bias = (
             torch.nn.Parameter(torch.empty(shape, dtype=torch.float32)) for shape in (weight, (3,), bias)
         )
@@ -50,7 +52,7 @@ class HyperConnection(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         torch.nn.init.xavier_uniform_(self.weight)
-        torch.nn.init.constant_(self.alpha, _mhc.INITIAL_ALPHA)
+        torch.nn.init.constant_(self.alpha, mhc_rules.INITIAL_ALPHA)
         torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

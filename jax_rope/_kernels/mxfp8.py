@@ -13,8 +13,8 @@ from jax_rope._kernels import factors, launch, tiling, walk
 from jax_rope._kernels.registers import tile_type
 from jax_rope._maths import Frequencies
 from jax_rope._sources import Sources
-from shared_specs import _mxfp8
-from shared_specs._mxfp8 import BLOCK
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops.mxfp8 import BLOCK
 from shared_specs._rotation import Rotation
 
 Angles = tuple[Sources, Frequencies]
@@ -38,7 +38,7 @@ def quantize(
     tile = tile_type(interpret)(
         cut, BLOCK, per_vector, BLOCK // per_vector, None if which == "rowwise" else 1 - cut.token_dim
     )
-    axes = _mxfp8.block_axes(which, x.ndim, token_axis)
+    axes = mxfp8_rules.block_axes(which, x.ndim, token_axis)
     plain = (width - 2 * rotation.pairs if rotation else width) // BLOCK
     paired = tile.halved if rotation and rotation.writes_adjacent else tile
     # A block takes one run of channels, or of pairs. With more, it would need all the registers that a thread can have.
@@ -81,7 +81,9 @@ def quantize(
         moved = [1 + layout.index(letter) for letter in "bsh"]
         angles = angles[0].map(lambda part: part.transpose(0, *moved)[..., 0]), angles[1]
     outs = [
-        each for axis in axes for each in ((x.shape, _scales.CODE), (_mxfp8.scales_shape(x.shape, axis), jnp.uint8))
+        each
+        for axis in axes
+        for each in ((x.shape, _scales.CODE), (mxfp8_rules.scales_shape(x.shape, axis), jnp.uint8))
     ]
     return launch.run(rope_quantize, (x, angles), outs, math.prod(grid), interpret)
 

@@ -15,8 +15,8 @@ from jax_rope import _dispatch, _fusion
 from jax_rope._fusion import Arrays
 from jax_rope._mhc.coefficients import Project, mappings
 from jax_rope._mhc.mixing import Combine, Pass
-from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Open(_fusion.Step):
         return [gathered, h_post, anchor, h_res, h_pre, statistics]
 
     def labels(self, x: Any, *_: Any) -> tuple[Any, Sequence[str]]:
-        return (*_mhc.labels(x.ndim - 2, 2), "..", ".", "."), _mhc.labels(x.ndim - 2, 1, 1, 2, 2, 1, 1)
+        return (*mhc_rules.labels(x.ndim - 2, 2), "..", ".", "."), mhc_rules.labels(x.ndim - 2, 1, 1, 2, 2, 1, 1)
 
     def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
         return *operands, *outs[3:]

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax_rope import _fusion, _maths, _sharding
 from jax_rope._fusion import Arrays, widened
 from jax_rope._mhc.mixing import Pass
-from shared_specs import _mhc
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -58,10 +58,10 @@ class Sinkhorn(_fusion.Step):
         return [sinkhorn.run(logits, grad, self.spec, interpret)]
 
     def obstacle(self, logits: Any, grad: Any) -> Obstacle | None:
-        return _mhc.obstacle(logits.shape[-1], self.spec.iterations)
+        return mhc_rules.obstacle(logits.shape[-1], self.spec.iterations)
 
     def labels(self, logits: Any, grad: Any) -> tuple[Any, Sequence[str]]:
-        (dims,) = _mhc.labels(logits.ndim - 2, 2)
+        (dims,) = mhc_rules.labels(logits.ndim - 2, 2)
         return (dims, None if grad is None else dims), [dims]
 
     def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
@@ -81,10 +81,10 @@ class Project(_fusion.Step):
         return [project.forward(x, weight, interpret)]
 
     def obstacle(self, x: Any, *_: Any) -> Obstacle | None:
-        return _mhc.obstacle(x.shape[-2])
+        return mhc_rules.obstacle(x.shape[-2])
 
     def labels(self, x: Any, weight: Any) -> tuple[Any, Sequence[str]]:
-        streams, line = _mhc.labels(x.ndim - 2, 2, 1)
+        streams, line = mhc_rules.labels(x.ndim - 2, 2, 1)
         return (streams, ".."), [line]
 
     def backward(self, saved: Any, grads: Arrays, backend: str, mixing: Any = None) -> Sequence[Any]:
@@ -121,7 +121,7 @@ class ProjectBackward(_fusion.Step):
         return Project().obstacle(x)
 
     def labels(self, x: Any, weight: Any, grad: Any, mixing: Any) -> tuple[Any, Sequence[str]]:
-        streams, line = _mhc.labels(x.ndim - 2, 2, 1)
+        streams, line = mhc_rules.labels(x.ndim - 2, 2, 1)
         return (streams, "..", line, mixing and (streams, line, line, streams)), [streams]
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jax_rope import _fusion
 from jax_rope._fusion import Arrays, widened
-from shared_specs import _mhc
 from shared_specs._backends import Obstacle
+from shared_specs._ops import mhc as mhc_rules
 
 _Named = dict[str, jax.Array]
 _RANKS = {"x": 2, "other": 2, "matrix": 2, "mixed": 2, "other_dots": 2}  # after the tokens. The others have 1.
@@ -60,11 +60,11 @@ class Pass(_fusion.Step):
         return streams.run(given, wanted, self.flipped, interpret)
 
     def obstacle(self, given: _Named) -> Obstacle | None:
-        return _mhc.obstacle(given["x"].shape[-2])
+        return mhc_rules.obstacle(given["x"].shape[-2])
 
     def labels(self, given: _Named) -> tuple[Any, Sequence[str]]:
         def label(name: str) -> str:
-            return "." if name == "bias" else _mhc.labels(given["x"].ndim - 2, _RANKS.get(name, 1))[0]
+            return "." if name == "bias" else mhc_rules.labels(given["x"].ndim - 2, _RANKS.get(name, 1))[0]
 
         return ({name: label(name) for name in given},), [label(name) for name in self.wanted.split()]
 

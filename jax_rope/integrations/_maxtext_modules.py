@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_rope._api import apply
+from shared_specs._axes import mrope_axes
 from shared_specs._scaling import Linear, Llama3, Proportional, Yarn
-from shared_specs._spec import RopeSpec, mrope_axes
+from shared_specs._spec import RopeSpec
 
 
 def _plain(module: Any) -> RopeSpec:

@@ -1,15 +1,18 @@
 """A config as the arguments of a `RopeSpec`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+from shared_specs._axes import axial, mrope_axes
 from shared_specs._hf import layers, rules
 from shared_specs._hf.models import INEXPRESSIBLE, MODELS, TOWER_ORDERS, Model
 from shared_specs._hf.section import COUNT, FLAG, NUMBER, POSITIVE, WHOLES, Section
 from shared_specs._rotation import PAIRINGS
 from shared_specs._scaling import geometric
-from shared_specs._spec import RopeSpec, mrope_axes
+
+_Spec = TypeVar("_Spec")
 
 _MAX_ROTARY_DIM = 2**16
 _ALWAYS_INTERLEAVED = ("deepseek_v32", "glm_moe_dsa")  # Their code does not read `rope_interleave`.
@@ -71,7 +74,8 @@ def _plain_model(config: Section) -> Model:
     return replace(model, placement="trailing") if model.dim_key == "qk_rope_head_dim" else model
 
 
-def read(root: Section, layer_type: str | None, pairing: str | None) -> RopeSpec:
+def read(root: Section, layer_type: str | None, pairing: str | None, build: Callable[..., _Spec]) -> _Spec:
+    """`build` is `RopeSpec`, which comes as an argument because that class calls this function."""
     config, model = model_of(root, layer_type, pairing)
     layer_type = None if layer_type == layers.VISION else layer_type
     rule, theta, per_layer = layers.layer(config, model, layer_type)
@@ -81,7 +85,7 @@ def read(root: Section, layer_type: str | None, pairing: str | None) -> RopeSpec
     if model.order in TOWER_ORDERS:
         if name != "default":
             raise rule.error(key, f"is {name!r:.80}, but a vision tower has no scaling")
-        return _tower(config, model, rotary_dim, theta, options)
+        return build(**_tower(config, model, rotary_dim, theta), **options)
     if name == "dynamic" and str(config.values.get("model_type")).startswith("hunyuan") and rule.get("alpha", NUMBER):
         theta, name = theta * rule.require("alpha", POSITIVE) ** (rotary_dim / max(rotary_dim - 2, 1)), "default"
     options |= {
@@ -89,7 +93,7 @@ def read(root: Section, layer_type: str | None, pairing: str | None) -> RopeSpec
         "axes": _axes(rule, model, rotary_dim // 2),
     }
     try:
-        return RopeSpec(rotary_dim, theta, **options)
+        return build(rotary_dim, theta, **options)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"in the config's {rule.prefix[:-1]} and {model.theta_key}, {error}") from None
 
@@ -132,12 +136,12 @@ def _axes(rule: Section, model: Model, pairs: int) -> tuple[int, ...] | None:
     return (1, 2) * sections[0] + (0,) * sections[2]
 
 
-def _tower(config: Section, model: Model, rotary_dim: int, theta: float, options: dict[str, Any]) -> RopeSpec:
+def _tower(config: Section, model: Model, rotary_dim: int, theta: float) -> dict[str, Any]:
     """Axis 0 is a patch's row, and axis 1 its column."""
     if rotary_dim % 4:
         raise config.error(model.width_key, f"gives heads of {rotary_dim}, which two axes cannot share")
-    spec = RopeSpec.axial([rotary_dim // 2] * 2, theta, **options)
+    arguments = axial([rotary_dim // 2] * 2, theta)
     if model.order == "blocks":
-        return spec
+        return arguments
     frequencies = geometric(rotary_dim, theta)
-    return replace(spec, frequencies=frequencies[0::2] + frequencies[1::2])
+    return arguments | {"frequencies": frequencies[0::2] + frequencies[1::2]}

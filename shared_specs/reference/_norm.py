@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from shared_specs import _checks, _fused_checks
+from shared_specs import _checks
+from shared_specs._ops import qk_norm as qk_norm_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs.reference._rotation import apply
 
@@ -21,10 +23,10 @@ def rms_norm_apply(
 ) -> Any:
     """Rotates `x / sqrt(mean(x**2) + eps) * weight`, with the mean over each head, and `1 + weight` if zero-centred."""
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
-    _checks.rotation_key(spec, False)
-    _checks.check_members(members, spec.rotary_dim, layout)
-    weights = _fused_checks.norm_weights(weight, members, (np.ndarray,), "a NumPy array")
-    eps, zero_centered = _fused_checks.norm_options(eps, zero_centered)
+    rotate_rules.rotation_key(spec, False)
+    rotate_rules.check_members(members, spec.rotary_dim, layout)
+    weights = qk_norm_rules.norm_weights(weight, members, (np.ndarray,), "a NumPy array")
+    eps, zero_centered = qk_norm_rules.norm_options(eps, zero_centered)
     normalised = []
     for member, gain in zip(members, weights, strict=True):
         wide = member.astype(np.float64)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _packing, _packing_checks
+from shared_specs import _token_order
+from shared_specs._ops import positions as position_rules
 from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
 
@@ -15,21 +16,21 @@ def make_positions(
 ) -> npt.NDArray[np.int32]:
     """The positions of this rank's `tokens` tokens, counted from `offset` and restarting at each sequence."""
     tokens = integer("tokens", tokens, least=0)
-    offset, cu, cp = _packing_checks.check_positions(tokens, offset, cu_seqlens, cp, ())
-    return _packing.positions(np, np.arange(tokens), _integers(offset), _integers(cu), cp).astype(np.int32)
+    offset, cu, cp = position_rules.check_positions(tokens, offset, cu_seqlens, cp, ())
+    return _token_order.positions(np, np.arange(tokens), _integers(offset), _integers(cu), cp).astype(np.int32)
 
 
 def shard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> npt.NDArray[Any]:
     """The tokens of `x` that this rank holds."""
-    axis, cu, cp = _packing_checks.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
-    rows, _ = _packing.shard_rows(np, np.arange(np.shape(x)[axis] // cp.size), _integers(cu), cp)
+    axis, cu, cp = position_rules.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
+    rows, _ = _token_order.shard_rows(np, np.arange(np.shape(x)[axis] // cp.size), _integers(cu), cp)
     return np.take(x, rows, axis)
 
 
 def unshard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> npt.NDArray[Any]:
     """Puts all ranks' shards, concatenated in rank order, back in token order."""
-    axis, cu, cp = _packing_checks.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
-    rows, _ = _packing.unshard_rows(np, np.arange(np.shape(x)[axis]), _integers(cu), cp)
+    axis, cu, cp = position_rules.check_shard(np.shape(x), cp, axis, cu_seqlens, ())
+    rows, _ = _token_order.unshard_rows(np, np.arange(np.shape(x)[axis]), _integers(cu), cp)
     return np.take(x, rows, axis)
 
 

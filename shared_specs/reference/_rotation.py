@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _table_checks
+from shared_specs import _checks, _layouts
+from shared_specs._ops import rotate as rotate_rules
+from shared_specs._ops import tables as table_rules
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._spec import RopeSpec
 
@@ -20,11 +22,11 @@ def apply(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", inver
     `attention_factor * exp(i * position * inv_freq[k])`. As on a device, a position out of range gives NaN.
     """
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
-    _checks.rotation_key(spec, inverse)
+    rotate_rules.rotation_key(spec, inverse)
     positions = _checks.host_array("positions", positions)
-    _checks.check_call(members, spec, positions, layout)
+    rotate_rules.check_call(members, spec, positions, layout)
 
-    by_axis = _checks.align_positions(positions.astype(np.float64), layout, spec.axes is not None)
+    by_axis = _layouts.align_positions(positions.astype(np.float64), layout, spec.axes is not None)
     axes = list(spec.axes) if spec.axes and len(by_axis) > 1 else [0]
     by_pair = np.moveaxis(by_axis[axes], 0, -1)
     by_pair = np.where(np.abs(by_pair) < POSITION_LIMIT, by_pair, np.nan)
@@ -74,10 +76,10 @@ def apply_angles(
 
 def _by_tables(x: Any, tables: list[Any], rows: Any, spec: RopeSpec, layout: str, inverse: bool) -> Any:
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
-    _checks.rotation_key(spec, inverse)
-    tables = [_checks.host_array(*named) for named in zip(_table_checks.NAMES[len(tables)], tables, strict=False)]
-    rows = None if rows is None else _table_checks.integer_rows(rows)
-    _table_checks.check_call(members, tables, rows, spec.rotary_dim, spec._axis_count, layout)
+    rotate_rules.rotation_key(spec, inverse)
+    tables = [_checks.host_array(*named) for named in zip(table_rules.NAMES[len(tables)], tables, strict=False)]
+    rows = None if rows is None else table_rules.integer_rows(rows)
+    table_rules.check_call(members, tables, rows, spec.rotary_dim, spec._axis_count, layout)
 
     entries = [_entries(table.astype(np.float64), rows, spec, layout) for table in tables]
     with np.errstate(invalid="ignore"):
@@ -93,10 +95,10 @@ def _entries(table: _Floats, rows: Any, spec: RopeSpec, layout: str) -> _Floats:
     """A table's values for the first and second channel of each pair, as `[2, ..., pairs]`."""
     pairs = spec.rotary_dim // 2
     if rows is None:
-        by_axis = _checks.align_positions(table, layout, spec.axes is not None, trailing=1)
+        by_axis = _layouts.align_positions(table, layout, spec.axes is not None, trailing=1)
     else:
         table = table if spec.axes else table[None]
-        rows = _checks.align_positions(rows, layout, spec.axes is not None)
+        rows = _layouts.align_positions(rows, layout, spec.axes is not None)
         rows = np.where((rows >= 0) & (rows < table.shape[1]), rows.astype(np.int64), table.shape[1])
         padded = np.pad(table, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
         by_axis = np.stack([plane[rows[axis % len(rows)]] for axis, plane in enumerate(padded)])

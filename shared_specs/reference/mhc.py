@@ -7,13 +7,14 @@ import numpy as np
 
 from shared_specs import _checks, _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 
 __all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
 
 
 def _checked(x: Any, **named: Any) -> list[Any]:
     _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, **named)
-    _mhc.check(x, **named)
+    mhc_rules.check(x, **named)
     return [array.astype(np.float64) for array in (x, *named.values())]
 
 
@@ -24,7 +25,7 @@ def _sigmoid(logits: Any) -> Any:
 def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT) -> Any:
     """A softmax of each row, and then the columns and rows normalised in turn, ending with the columns."""
     _checks.check_arrays((np.ndarray,), "a NumPy array", logits=logits)
-    _mhc.check_logits(logits)
+    mhc_rules.check_logits(logits)
     _mhc.key(spec)
     matrix = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
     matrix = matrix / matrix.sum(-1, keepdims=True) + spec.sinkhorn_eps

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from shared_specs import _checks, _fused_checks
+from shared_specs import _checks, _layouts
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import projection as projection_rules
 from shared_specs._spec import RopeSpec
 from shared_specs.reference import mxfp8
 from shared_specs.reference._rotation import apply
@@ -15,8 +17,8 @@ __all__ = ["project_q", "split_kv"]
 def split_kv(kv: Any, k_rope: Any, spec: RopeSpec, positions: Any, *, v_dim: int, layout: str = "bshd") -> Any:
     """The last `v_dim` channels of `kv` are the value. The key is the others, followed by `k_rope` rotated."""
     _checks.check_arrays((np.ndarray,), "a NumPy array", kv=kv, k_rope=k_rope)
-    _fused_checks.mla_key(spec)
-    v_dim = _fused_checks.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
+    mla_kv_rules.mla_key(spec)
+    v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
     plain, value = np.split(kv.astype(np.float64), [kv.shape[-1] - v_dim], axis=-1)
     shared = np.broadcast_to(apply(k_rope, spec, positions, layout=layout), (*kv.shape[:-1], spec.rotary_dim))
     return np.concatenate([plain, shared], axis=-1), value
@@ -34,11 +36,11 @@ def project_q(
 ) -> Any:
     """`x @ weight.T`, cut into heads and rotated. With `quantize`, that is rounded to float32 and quantised."""
     _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, weight=weight)
-    _fused_checks.mla_key(spec)
+    mla_kv_rules.mla_key(spec)
     positions = _checks.host_array("positions", positions)
-    width = _fused_checks.check_projection(x, weight, spec, positions, heads, None, layout)
+    width = projection_rules.check_projection(x, weight, spec, positions, heads, None, layout)
     product = (x.astype(np.float64) @ weight.astype(np.float64).T).reshape(*x.shape[:-1], heads, width)
     query = apply(np.moveaxis(product, -2, layout.index("h")), spec, positions, layout=layout)
     if quantize is None:
         return query
-    return mxfp8.quantize(query.astype(np.float32), quantize, axis=_fused_checks.token_axis(layout))
+    return mxfp8.quantize(query.astype(np.float32), quantize, axis=_layouts.token_axis(layout))

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _mxfp8
-from shared_specs._mxfp8 import BLOCK, INFINITE_SCALE, LARGEST_CODE, NAN_CODE, NAN_SCALE
+from shared_specs import _checks
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops.mxfp8 import BLOCK, INFINITE_SCALE, LARGEST_CODE, NAN_CODE, NAN_SCALE
 
 __all__ = ["Mxfp8", "quantize"]
 
@@ -17,7 +18,7 @@ _EXPONENT, _MANTISSA = np.divmod(np.arange(NAN_CODE), 8)
 _MAGNITUDES = np.append(np.ldexp(_MANTISSA + 8.0 * (_EXPONENT > 0), np.maximum(_EXPONENT, 1) - 10), np.nan)
 
 
-class Mxfp8(_mxfp8.Fields):
+class Mxfp8(mxfp8_rules.Fields):
     """Codes and scales, by rows, by columns or both."""
 
     def dequantize(self, which: str = "rowwise") -> npt.NDArray[np.float64]:
@@ -29,10 +30,12 @@ class Mxfp8(_mxfp8.Fields):
 def quantize(x: Any, which: str = "rowwise", *, axis: int | None = None) -> Mxfp8:
     """Each block's scale is `2**ceil(log2(largest / 448))`, and a code is the nearest to its value over that."""
     _checks.check_arrays((np.ndarray,), "a NumPy array", x=x)
-    axis = _mxfp8.check("x", x, which, axis)
+    axis = mxfp8_rules.check("x", x, which, axis)
     with np.errstate(invalid="ignore", divide="ignore"):
-        parts = [part for each in _mxfp8.block_axes(which, x.ndim, axis) for part in _along(x.astype(np.float32), each)]
-    return Mxfp8(*_mxfp8.fields(which, parts), axis)  # type: ignore[call-arg]
+        parts = [
+            part for each in mxfp8_rules.block_axes(which, x.ndim, axis) for part in _along(x.astype(np.float32), each)
+        ]
+    return Mxfp8(*mxfp8_rules.fields(which, parts), axis)  # type: ignore[call-arg]
 
 
 def _spread(scales: _Bytes, axis: int, size: int) -> npt.NDArray[np.int32]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_rope
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 from tests.backends import transposed
 from tests.torch_side.helpers import assert_rotated
 from torch_rope import bridge

@@ -11,8 +11,8 @@ from jax.test_util import check_grads
 
 import jax_rope
 from shared_specs import RopeSpec, UnsupportedError, _backends, reference
-from shared_specs._cases import CASES, MODELS, Case
 from shared_specs._rotation import PAIRINGS, PLACEMENTS
+from shared_specs._testing.cases import CASES, MODELS, Case
 from tests.backends import DTYPES, noise
 from tests.machine import GPU
 

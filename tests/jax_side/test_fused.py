@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_rope
 from shared_specs import RopeSpec, UnsupportedError, reference
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 from tests import test_mhc, test_mla
 from tests.backends import DTYPES, Jax, noise
 from tests.jax_side import fused, meshes

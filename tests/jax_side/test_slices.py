@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 import jax_rope
 from jax_rope import _arguments, _fusion, _maths, _norm, _primitive, _slices
 from jax_rope._slices import Sliced, Window
-from shared_specs import RopeSpec, _checks, reference
+from shared_specs import RopeSpec, reference
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
@@ -144,7 +145,7 @@ def test_a_sliver_or_a_layout_with_tokens_last_is_left_to_xla():
 @pytest.mark.parametrize("window", [Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], ids=str)
 def test_the_kernels_read_the_right_heads(window, layout):
     x = Sliced(jnp.asarray(QKV if layout == "bshd" else QKV.swapaxes(0, 1)), window)
-    copy, rotation = _slices.copied(x), decode(_checks.rotation_key(SPEC, False))
+    copy, rotation = _slices.copied(x), decode(rotate_rules.rotation_key(SPEC, False))
     sources = _arguments.sources(jnp.asarray(POSITIONS), (), rotation, layout)
     table, step = _maths.frequencies(rotation, sources, x.dtype), _norm._RmsNorm(rotation, layout, 1e-6, False)
     (out,) = _primitive._kernel([x], sources, table, rotation, interpret=not GPU)

@@ -11,8 +11,8 @@ import jax_rope
 from jax_rope._kernels import rotate, walk
 from jax_rope._kernels.tiling import Tuning, choose_tiling
 from shared_specs import RopeSpec
-from shared_specs._cases import Case
 from shared_specs._rotation import PAIRINGS, decode
+from shared_specs._testing.cases import Case
 from tests.backends import Jax, check_backward, check_forward
 from tests.jax_side.test_core import KERNEL, kernels_in_gradient, lower_for_cuda
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_rope
 from shared_specs import INVALID_POSITION, ContextParallel, RopeSpec, reference
-from shared_specs._checks import LAYOUTS
+from shared_specs._layouts import LAYOUTS
 from tests.backends import assert_promise, noise, transposed
 from tests.machine import GPU
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from shared_specs import RopeSpec, reference
-from shared_specs._accuracy import share_of_bound
-from shared_specs._cases import CASES
+from shared_specs._testing.accuracy import share_of_bound
+from shared_specs._testing.cases import CASES
 from tests.vectors import generate
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from shared_specs import DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, Yarn, mrope_axes
-from shared_specs._cases import CASES
 from shared_specs._rotation import decode
+from shared_specs._testing.cases import CASES
 
 LONGROPE = LongRope([1, 2], [3, 4], 16, factor=4.0)
 

@@ -14,10 +14,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shared_specs import RopeSpec, _table_checks
-from shared_specs._cases import CASES
+from shared_specs import RopeSpec
+from shared_specs._ops import tables as table_rules
 from shared_specs._parallel import SPLITS, ContextParallel
 from shared_specs._rotation import decode
+from shared_specs._testing.cases import CASES
 from tests import launches, sanitize
 from tests.backends import Torch
 from tests.tables import EVERY_FORM, WITH_AXES
@@ -81,7 +82,7 @@ def table_kernels(capability):
         xs, tables, rows = case.inputs()
         sources = tuple(torch.tensor(source) for source in (*tables, rows) if source is not None)
         form = (case.pairing, case.spec.placement, 1.0, case.options.get("axes"), False)
-        rotation = decode(_table_checks.rotation_key(len(tables), case.spec.rotary_dim, *form)[0]).transposed
+        rotation = decode(table_rules.rotation_key(len(tables), case.spec.rotary_dim, *form)[0]).transposed
         kernel = compile_call((torch.tensor(xs[0]),), sources, rotation, case.case.layout, capability)
         sizes.append(len(kernel.asm["cubin"]))
     return sizes

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 from tests import sanitize
 from tests.machine import run
 

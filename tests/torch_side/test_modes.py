@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import torch_rope
 from shared_specs import RopeSpec
-from shared_specs._checks import LAYOUTS
+from shared_specs._layouts import LAYOUTS
 from tests.backends import transposed
 from tests.machine import DEVICE, GPU
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor

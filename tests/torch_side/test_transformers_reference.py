@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from shared_specs import DynamicNTK, Linear, Llama3, LongRope, Proportional, RopeSpec, Yarn, reference
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 from tests.backends import noise
 
 SHORT, LONG = [1 + pair / 30 for pair in range(32)], [1.5 + pair for pair in range(32)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import mpmath
 import numpy as np
 
-from shared_specs._cases import CASES
+from shared_specs._testing.cases import CASES
 
 PATH = Path(__file__).with_name("cases.npz")
 

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from shared_specs import _mxfp8
+from shared_specs._ops import mxfp8 as mxfp8_rules
 from torch_rope._kernels import intrinsics
 from torch_rope._kernels.launch import Launcher, Tensors
 
-BLOCK = tl.constexpr(_mxfp8.BLOCK)
-_CARRY, _SHIFT, _LAST_AT_ZERO = map(tl.constexpr, (_mxfp8.CARRY, _mxfp8.SHIFT, _mxfp8.LAST_AT_ZERO))
-_INFINITY, _INFINITE_SCALE, _NAN_SCALE = map(tl.constexpr, (_mxfp8.INFINITY, _mxfp8.INFINITE_SCALE, _mxfp8.NAN_SCALE))
+BLOCK = tl.constexpr(mxfp8_rules.BLOCK)
+_CARRY, _SHIFT, _LAST_AT_ZERO = map(tl.constexpr, (mxfp8_rules.CARRY, mxfp8_rules.SHIFT, mxfp8_rules.LAST_AT_ZERO))
+_INFINITY, _INFINITE_SCALE, _NAN_SCALE = map(
+    tl.constexpr, (mxfp8_rules.INFINITY, mxfp8_rules.INFINITE_SCALE, mxfp8_rules.NAN_SCALE)
+)
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def mxfp8_quantize(
 def plan(ins: Tensors, outs: Tensors, sources: Tensors, which: str, axis: int) -> Launcher:
     shape = ins[0].shape
     if which == "rowwise":
-        batch, tokens, width, tile = 1, shape.numel() // _mxfp8.BLOCK, _mxfp8.BLOCK, (128, 32)
+        batch, tokens, width, tile = 1, shape.numel() // mxfp8_rules.BLOCK, mxfp8_rules.BLOCK, (128, 32)
     else:
         batch, tokens, width, tile = shape[:axis].numel(), shape[axis], shape[axis + 1 :].numel(), (32, 64)
     programs = batch * triton.cdiv(tokens, tile[0]) * triton.cdiv(width, tile[1])

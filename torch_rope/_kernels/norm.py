@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from shared_specs import _checks
+from shared_specs import _layouts
 from shared_specs._rotation import decode
 from torch_rope._kernels import factors, intrinsics, maths, tiling, walk
 from torch_rope._kernels.launch import Launcher, Tensors
@@ -199,6 +199,6 @@ def partials(xs: Tensors, key: str, layout: str) -> list[torch.Tensor]:
     """For each member, a row for each backward program's sum."""
     sizes = [(x.shape[layout.index("h")], x.shape[-1]) for x in xs]
     form = tiling.choose_form(sizes, max(x.itemsize for x in xs), decode(key), 1, False, False, tiling.NORM_BACKWARD)
-    runs = form.runs(math.prod(_checks.batch_and_length(xs[0].shape, layout)))
+    runs = form.runs(math.prod(_layouts.batch_and_length(xs[0].shape, layout)))
     rows = (runs * (tile.end_block - tile.first_block) for tile in form.tiles)
     return [x.new_empty(count, x.shape[-1], dtype=torch.float32) for x, count in zip(xs, rows, strict=True)]

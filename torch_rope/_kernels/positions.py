@@ -1,4 +1,4 @@
-"""`make_positions` in one launch: the Triton copy of `shared_specs._packing.positions`."""
+"""`make_positions` in one launch: the Triton copy of `shared_specs._token_order.positions`."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from shared_specs import _checks
+from shared_specs import _layouts
 from shared_specs._rotation import Rotation
 from torch_rope._kernels.tiling import Form, Tuning, choose_form
 
@@ -35,7 +35,7 @@ class Walk:
             dims = [dim for dim in range(len(layout) - 1) if dim != self._head_dim and x.shape[dim] > 1]
             dims.sort(key=x.stride().__getitem__, reverse=True)
         self._dims = outer, inner = [None, None, *dims][-2:]
-        batch, length = _checks.batch_and_length(x.shape, layout)
+        batch, length = _layouts.batch_and_length(x.shape, layout)
         self.tokens, self.inner_size = batch * length, 1 if inner is None else x.shape[inner]
         head_step, token_step = _steps(x, self._head_dim, inner)
         self.heads_outside = head_step > token_step > 0
@@ -57,7 +57,7 @@ class Walk:
 
     def _aligned(self, source: torch.Tensor, trailing: int) -> torch.Tensor:
         """With the token dimensions numbered as in x, and the axes after them."""
-        aligned = _checks.align_positions(source, self._layout, bool(self._rotation.axes), trailing)
+        aligned = _layouts.align_positions(source, self._layout, bool(self._rotation.axes), trailing)
         return aligned.movedim(0, len(self._layout) - 1)
 
     def arguments(self, *groups: Sequence[torch.Tensor]) -> tuple[Any, ...]:

@@ -7,13 +7,14 @@ import torch
 
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
+from shared_specs._ops import mhc as mhc_rules
 from torch_rope._ops import Tensors
 
 
 def obstacle(tensors: Tensors, streams: int, key: str | None = None) -> Obstacle | None:
     if any(tensor.dtype == torch.float64 for tensor in tensors):
         return Obstacle("the kernel does not compute in float64")
-    return _mhc.obstacle(streams, _mhc.decode(key).iterations if key else 0)
+    return mhc_rules.obstacle(streams, _mhc.decode(key).iterations if key else 0)
 
 
 def widened(*tensors: torch.Tensor) -> list[torch.Tensor]:

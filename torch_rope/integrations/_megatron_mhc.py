@@ -9,6 +9,7 @@ import torch
 
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
+from shared_specs._ops import mhc as mhc_rules
 from torch_rope import _arguments, _compat, _entry, mhc
 from torch_rope._mhc.coefficients import Mappings, Project, Sinkhorn, root_mean_square
 from torch_rope.integrations._megatron_route import Route
@@ -21,7 +22,7 @@ def _key(iterations: int, sinkhorn_eps: float, norm_eps: float, pre_eps: float) 
 
 
 def _sinkhorn(input_logits: torch.Tensor, num_iterations: int, eps: float, backend: str) -> Any:
-    _mhc.check_logits(input_logits)
+    mhc_rules.check_logits(input_logits)
     key = _key(_compat.constant(num_iterations), _compat.constant(eps), 1.0, 0.0)
     return _entry.fused(Sinkhorn, (key,), [input_logits], backend)[0]
 
@@ -49,7 +50,7 @@ def _logits(
     """`h_pre`, `h_post`, the logits of `h_res`, and the root mean square."""
     streams, alpha = x.unflatten(-1, (n, x.shape[-1] // n)), torch.cat([alpha_pre, alpha_post, alpha_res])
     _arguments.check_tensors(x=streams, weight=weight, alpha=alpha, bias=bias)
-    _mhc.check(streams, weight=weight, alpha=alpha, bias=bias)
+    mhc_rules.check(streams, weight=weight, alpha=alpha, bias=bias)
     settings = _key(1, 1.0, _compat.constant(eps), _compat.constant(compute_h_eps)), _compat.constant(n), False
     (statistics,) = _entry.fused(Project, (), [streams, weight], backend)
     h_pre, h_post, logits = _entry.fused(Mappings, settings, [statistics, alpha, bias], backend)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from shared_specs import _fused_checks, _table_checks
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import tables as table_rules
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import decode
 from torch_rope import _arguments, _compat, _entry, _ops
@@ -57,13 +58,13 @@ class ReroutedMla(Route):
         t, width = call["t"], _compat.constant(call["emb_dim"])
         layout = "sbhd" if call["cu_seqlens"] is None else "thd"
         pairing = "adjacent" if call["remove_interleaving"] else "adjacent_to_half"
-        key, _ = _table_checks.rotation_key(2, width, pairing, "trailing", 1.0, None, bool(call["inverse"]))
+        key, _ = table_rules.rotation_key(2, width, pairing, "trailing", 1.0, None, bool(call["inverse"]))
         tables = _table(call["cos"], **call), _table(call["sin"], **call)
         k_rope = None if call["k_pos_emb"] is None else call["k_pos_emb"].reshape(*t.shape[:-2], 1, width)
         _, sources = _arguments.with_tables(t if k_rope is None else k_rope, tables, _rows(**call), width, 0, layout)
         if k_rope is not None:
             _arguments.check_tensors(kv=t, k_pos_emb=k_rope)
-            v_dim = _fused_checks.check_split(t, k_rope, width, _compat.constant(call["v_dim"]), layout)
+            v_dim = mla_kv_rules.check_split(t, k_rope, width, _compat.constant(call["v_dim"]), layout)
             return tuple(_entry.fused(SplitKv, (key, layout, v_dim), (t, k_rope, *sources), backend))
         overwrites = self._name != "fused_mla_rope_out_of_place"
         if overwrites and not torch.compiler.is_compiling():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _table_checks
+from shared_specs._ops import tables as table_rules
 from torch_rope import _compat, _entry, _ops, _repeats
 from torch_rope._norm import RmsNorm
 from torch_rope.integrations import _shortcut
@@ -121,7 +121,7 @@ def run(recipe: Recipe, args: Sequence[Any], kwargs: dict[str, Any], backend: st
         return None
     (xs, cos, sin), options = call
     form = (options["pairing"], options["placement"], 1.0, None, options["inverse"])
-    key, _ = _table_checks.rotation_key(2, _compat.constant(options["rotary_dim"]), *form)
+    key, _ = table_rules.rotation_key(2, _compat.constant(options["rotary_dim"]), *form)
     settings = (key, options["layout"], len(xs), _compat.constant(eps), zero_centered)
     outs = _entry.fused(RmsNorm, settings, (*xs, *[each.weight for each in pending], cos, sin), backend)
     as_given = cos is tables[0] and all(x.dtype == each.x.dtype for x, each in zip(xs, pending, strict=True))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shared_specs._checks import FLOATS, batch_and_length, dtype_name
+from shared_specs._checks import FLOATS, dtype_name
+from shared_specs._layouts import batch_and_length
 from torch_rope import _repeats
 from torch_rope._api import apply_cos_sin
 from torch_rope.integrations import _shortcut

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _table_checks
+from shared_specs._ops import tables as table_rules
 from torch_rope import _repeats
 
 
@@ -42,7 +42,7 @@ def remember(
     if [each.data_ptr() for each in (*xs, cos, sin)] != [each.data_ptr() for each in places.values()]:
         return
     form = (options["pairing"], options["placement"], 1.0, None, options["inverse"])
-    key, _ = _table_checks.rotation_key(2, options["rotary_dim"], *form)
+    key, _ = table_rules.rotation_key(2, options["rotary_dim"], *form)
     launcher = _repeats.recall(_repeats.signature(xs, (cos, sin), key, options["layout"], backend))
     if launcher is None:
         return

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from shared_specs import _mhc
+from shared_specs._ops import mhc as mhc_rules
 from torch_rope._kernels import intrinsics
 from torch_rope._kernels.launch import Launcher, Tensors
 from torch_rope._kernels.mhc import sinkhorn
@@ -92,7 +93,7 @@ def mhc_mappings(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, SPEC: tl.const
 def partials(statistics: torch.Tensor, streams: int) -> list[torch.Tensor]:
     """For the gradients of `alpha` and `bias`."""
     programs = triton.cdiv(statistics.shape[:-1].numel(), sinkhorn.blocks(streams)[1])
-    return [statistics.new_empty(programs, size) for size in (3, _mhc.logit_count(streams))]
+    return [statistics.new_empty(programs, size) for size in (3, mhc_rules.logit_count(streams))]
 
 
 def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, streams: int, normalises: bool) -> Launcher:

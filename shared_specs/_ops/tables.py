@@ -1,4 +1,4 @@
-"""The argument checks of `apply_cos_sin` and `apply_angles`, for every framework."""
+"""The rules of `apply_cos_sin` and `apply_angles`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _values
+from shared_specs import _checks, _layouts, _values
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import PAIRINGS, PLACEMENTS, encode_tables
 
 NAMES = {0: ("positions",), 1: ("angles", "rows"), 2: ("cos", "sin", "rows")}  # of the sources, by count of tables
@@ -33,12 +34,12 @@ def rotation_key(
 def check_call(
     members: Sequence[Any], tables: Sequence[Any], rows: Any, rotary_dim: int, axis_count: int, layout: str
 ) -> None:
-    _checks.check_members(members, rotary_dim, layout)
+    rotate_rules.check_members(members, rotary_dim, layout)
     x_shape = tuple(members[0].shape)
-    batch, length = _checks.batch_and_length(x_shape, layout)
+    batch, length = _layouts.batch_and_length(x_shape, layout)
     if rows is not None:
         _check_row_dtype(rows)
-        _checks.check_position_shape("rows", tuple(rows.shape), x_shape, layout, axis_count)
+        rotate_rules.check_position_shape("rows", tuple(rows.shape), x_shape, layout, axis_count)
     lead = (axis_count,) if axis_count else ()
     for name, table in zip(NAMES[len(tables)], tables, strict=False):
         shape, dtype = tuple(table.shape), _checks.dtype_name(table)
@@ -56,7 +57,7 @@ def check_call(
         else:
             tokens = [(length,)] if layout == "thd" else [(length,), (1, length), (batch, length)]
             allowed = [(*lead, *option, shape[-1]) for option in tokens]
-            _checks.check_shape(name, shape, allowed, x_shape, layout, "; pass rows= to pick from a longer table")
+            rotate_rules.check_shape(name, shape, allowed, x_shape, layout, "; pass rows= to pick from a longer table")
     if tuple(tables[0].shape) != tuple(tables[-1].shape):
         raise ValueError(f"cos has shape {tuple(tables[0].shape)} and sin {tuple(tables[-1].shape)}; make them alike")
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from shared_specs._axes import mrope_axes
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
-from shared_specs._spec import RopeSpec, mrope_axes
+from shared_specs._spec import RopeSpec
 
 
 @dataclass(frozen=True)

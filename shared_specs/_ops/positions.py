@@ -1,4 +1,4 @@
-"""The argument checks of `make_positions`, `shard` and `unshard`.
+"""The rules of `make_positions`, `shard` and `unshard`.
 
 Each takes a framework's own array types, whose values it leaves to the device. Any other value is on the host:
 it is checked in full and returned as an int or a tuple of ints. Symbolic sizes are left to the device too.

@@ -1,0 +1,84 @@
+"""The rules of `apply`, which every operation that rotates follows too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shared_specs._checks import INTEGERS, check_float, dtype_name, host_array
+from shared_specs._layouts import LAYOUTS, batch_and_length, check_rank
+from shared_specs._rotation import POSITION_LIMIT
+from shared_specs._spec import RopeSpec
+from shared_specs._values import choice, flag
+
+_Shape = tuple[int, ...]
+
+
+def rotation_key(spec: RopeSpec, inverse: bool) -> str:
+    if not isinstance(spec, RopeSpec):
+        raise TypeError(f"spec must be a RopeSpec, got {type(spec).__name__}; the order is apply(x, spec, positions)")
+    spec._require_fixed()
+    return spec._keys[1] if flag("inverse", inverse) else spec._keys[0]
+
+
+def check_call(members: Sequence[Any], spec: RopeSpec, positions: Any, layout: str) -> None:
+    check_members(members, spec.rotary_dim, layout)
+    _check_position_dtype(positions)
+    check_position_shape("positions", tuple(positions.shape), tuple(members[0].shape), layout, spec._axis_count)
+
+
+def check_members(members: Sequence[Any], rotary_dim: int, layout: str) -> None:
+    choice("layout", layout, LAYOUTS)
+    for index, member in enumerate(members):
+        name, shape = "x" if len(members) == 1 else f"x[{index}]", tuple(member.shape)
+        check_float(name, member)
+        check_rank(name, member, layout)
+        if shape[-1] < rotary_dim:
+            raise ValueError(
+                f"{name} has shape {shape}, so its heads are narrower than rotary_dim={rotary_dim}; "
+                f"use a rotary_dim of at most {shape[-1]}"
+            )
+        if batch_and_length(shape, layout) != batch_and_length(members[0].shape, layout):
+            raise ValueError(
+                f"{name} has shape {shape} and x[0] has {tuple(members[0].shape)}, which are different tokens in "
+                f"layout={layout!r}; check the layout, or rotate them in separate calls"
+            )
+
+
+def _check_position_dtype(positions: Any) -> None:
+    if dtype_name(positions) not in (*INTEGERS, "float32", "float64"):
+        raise TypeError(
+            f"positions has dtype {dtype_name(positions)}, which cannot count tokens exactly; "
+            "make them as integers, float32 or float64"
+        )
+
+
+def check_position_shape(name: str, shape: _Shape, x_shape: _Shape, layout: str, axis_count: int) -> None:
+    batch, length = batch_and_length(x_shape, layout)
+    lead = (axis_count,) if axis_count else ()
+    allowed: list[_Shape] = [(length,)]
+    if layout != "thd":
+        allowed += [(*lead, 1, length), (*lead, batch, length)]
+    elif axis_count:
+        allowed += [(axis_count, length)]
+    hint = f"; a spec with axes takes its {axis_count} axes first, or rank 1 for text only" if axis_count else ""
+    check_shape(name, shape, allowed, x_shape, layout, hint)
+
+
+def check_shape(name: str, shape: _Shape, allowed: Sequence[_Shape], x_shape: _Shape, layout: str, hint: str) -> None:
+    for option in allowed:
+        if len(shape) == len(option) and shape == option:
+            return
+    options = " or ".join(dict.fromkeys(str(option) for option in allowed))
+    raise ValueError(f"{name} has shape {shape}, but x {x_shape} in layout={layout!r} needs {options}{hint}")
+
+
+def host_positions(positions: Any) -> npt.NDArray[Any]:
+    """Positions that the host can read, as an array, refused if one is out of range."""
+    array = host_array("positions", positions)
+    _check_position_dtype(array)
+    if (bad := ~(np.abs(array.astype(np.float64)) < POSITION_LIMIT)).any():
+        at = tuple(np.argwhere(bad)[0].tolist())
+        raise ValueError(f"positions{list(at)} is {array[at]}; positions must be finite, with |p| < 2**31")
+    return array
