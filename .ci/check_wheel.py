@@ -15,7 +15,7 @@ for name in ("shared_specs", "torch_rope", "jax_rope"):
     assert (folder / "py.typed").exists()
 
 package = importlib.import_module(f"{framework}_rope")
-importlib.import_module(f"{framework}_rope._kernels.rotate")
+importlib.import_module(f"{framework}_rope._ops.rotate.kernel")
 xp = importlib.import_module("torch" if framework == "torch" else "jax.numpy")
 out = package.apply(xp.asarray([[[1.0, 0.0]]]), package.RopeSpec(2), [257], layout="thd")
 np.testing.assert_allclose(np.asarray(out).ravel(), [np.cos(257), np.sin(257)], atol=1e-6)

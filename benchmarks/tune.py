@@ -21,9 +21,9 @@ from jax_rope._kernels import rotate as pallas_kernel
 from jax_rope._kernels import tiling as pallas_tiling
 from shared_specs import RopeSpec
 from shared_specs._rotation import decode
-from torch_rope import _repeats
-from torch_rope._kernels import rotate as triton_kernel
-from torch_rope._kernels import tiling as triton_tiling
+from torch_rope._device import tiling as triton_tiling
+from torch_rope._ops.rotate import kernel as triton_kernel
+from torch_rope._runtime import repeats as _repeats
 
 _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")

@@ -87,7 +87,7 @@ _TORCH_ONLY = {
 
 
 def kernels_in_source(framework):
-    files = (ROOT / f"{framework}_rope" / "_kernels").rglob("*.py")
+    files = (ROOT / f"{framework}_rope").rglob("*.py")
     return {name for file in files for name in re.findall(r"def ((?:rope|mhc|mxfp8)_\w+)\(", file.read_text())}
 
 

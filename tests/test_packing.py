@@ -29,7 +29,7 @@ ON_DEVICE = [
 def _side(request, monkeypatch):
     """Names the way that torch makes positions, which `make_positions` would choose by device."""
     if isinstance(request.param, Torch):
-        monkeypatch.setattr("torch_rope._packing._kernel_applies", lambda *_: request.param.name == "triton")
+        monkeypatch.setattr("torch_rope._ops.positions.api._kernel_applies", lambda *_: request.param.name == "triton")
     return request.param
 
 

@@ -52,7 +52,7 @@ def test_angles_are_neither_16_bit_nor_tf32_in_jax(name, dtype, tolerance):
 @pytest.fixture
 def launches():
     """The inputs of each launch of a Triton kernel."""
-    from torch_rope._kernels.launch import Launcher
+    from torch_rope._runtime.launch import Launcher
 
     found, original = [], Launcher.__call__
 
@@ -78,7 +78,7 @@ def test_mla_slices_are_read_where_they_lie(launches):
 
 @pytest.mark.torch
 def test_a_first_call_in_place_rotates_once(launches):
-    from torch_rope._kernels import launch
+    from torch_rope._runtime import launch
 
     launch._planned.cache_clear()
     values, spec, positions = noise(1, 3, 11, 44), RopeSpec(44, 4444.0), [1, 20, 300]
@@ -90,7 +90,7 @@ def test_a_first_call_in_place_rotates_once(launches):
 @pytest.mark.torch
 def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
     """With stand-ins, so that it needs no second GPU."""
-    from torch_rope._kernels.launch import Launcher
+    from torch_rope._runtime.launch import Launcher
 
     current, seen = [0], []
 
@@ -106,7 +106,7 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
     launcher = Launcher(kernel, 1, (), {})
     with (
         mock.patch.multiple("torch.cuda", device=device, current_device=lambda: current[-1]),
-        mock.patch("torch_rope._compat.current_stream", "stream of GPU {}".format),
+        mock.patch("torch_rope._runtime.compat.current_stream", "stream of GPU {}".format),
     ):
         for _ in range(2):
             launcher((x,), (x,), ())

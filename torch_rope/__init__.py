@@ -1,6 +1,7 @@
 """Rotary position embedding for PyTorch, in Triton."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from shared_specs import (
@@ -18,9 +19,9 @@ from shared_specs import (
     mrope_axes,
 )
 from torch_rope import mhc, mla, mxfp8, nn
-from torch_rope._api import apply, apply_angles, apply_cos_sin, explain
-from torch_rope._norm import rms_norm_apply
-from torch_rope._packing import make_positions, shard, unshard
+from torch_rope._ops.positions.api import make_positions, shard, unshard
+from torch_rope._ops.qk_norm.op import rms_norm_apply
+from torch_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
 
 __all__ = [
     "INVALID_POSITION",
@@ -48,6 +49,21 @@ __all__ = [
     "shard",
     "unshard",
 ]
+
+# Pickles name a function by its module. Those of the first release name these, and later ones the public modules.
+for _old, _public in {
+    "_api": "",
+    "_norm": "",
+    "_packing": "",
+    "_split": ".mla",
+    "_project": ".mla",
+    "_mxfp8": ".mxfp8",
+}.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__ + _public]
+for _module in (sys.modules[__name__], mhc, mla, mxfp8):
+    for _value in map(vars(_module).get, _module.__all__):
+        if getattr(_value, "__module__", "").startswith(f"{__name__}._"):
+            _value.__module__ = _module.__name__
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -14,7 +14,10 @@ from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope import _arguments, _host, _lifetime, _ops
+from torch_rope._ops.rotate import op as _ops
+from torch_rope._runtime import arguments as _arguments
+from torch_rope._runtime import host as _host
+from torch_rope._runtime import lifetime as _lifetime
 
 __all__ = ["apply", "to_jax", "to_torch"]
 

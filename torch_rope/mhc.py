@@ -8,11 +8,16 @@ import torch
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
-from torch_rope import _arguments, _compat, _dispatch, _dtensor, _entry, _fusion
-from torch_rope._mhc.block import Close, Open
-from torch_rope._mhc.coefficients import Mappings, Project, Sinkhorn
-from torch_rope._mhc.mixing import Aggregate, Combine
-from torch_rope._ops import Tensors
+from torch_rope._ops.mhc.op.block import Close, Open
+from torch_rope._ops.mhc.op.coefficients import Mappings, Project, Sinkhorn
+from torch_rope._ops.mhc.op.mixing import Aggregate, Combine
+from torch_rope._ops.rotate.op import Tensors
+from torch_rope._runtime import arguments as _arguments
+from torch_rope._runtime import backends as _dispatch
+from torch_rope._runtime import compat as _compat
+from torch_rope._runtime import entry as _entry
+from torch_rope._runtime import op as _fusion
+from torch_rope._runtime import sharding as _dtensor
 
 __all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
 

@@ -10,7 +10,9 @@ from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope import _api, _dispatch, mhc
+from torch_rope import mhc
+from torch_rope._ops.rotate import api as _api
+from torch_rope._runtime import backends as _dispatch
 
 __all__ = ["HyperConnection", "RotaryEmbedding"]
 

@@ -11,7 +11,8 @@ from shared_specs import RopeSpec
 from tests.backends import transposed
 from tests.machine import GPU
 from tests.torch_side.helpers import assert_rotated, count, numpy, tensor
-from torch_rope import _lifetime, bridge
+from torch_rope import bridge
+from torch_rope._runtime import lifetime as _lifetime
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 jax_backends = pytest.mark.parametrize("backend", ["xla", "pallas" if GPU else "interpret"])

@@ -15,9 +15,9 @@ from tests import test_mhc
 from tests.backends import Torch, backends, noise
 from tests.machine import DEVICE, GPU
 from tests.torch_side.fused import with_gradients
-from torch_rope._kernels.launch import Launcher
-from torch_rope.integrations._megatron_mhc import ReroutedMhc
+from torch_rope._runtime.launch import Launcher
 from torch_rope.integrations.megatron import patch
+from torch_rope.integrations.megatron._mhc import ReroutedMhc
 
 SHAPE = (5, 2, 4, 32)
 

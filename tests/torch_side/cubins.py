@@ -23,8 +23,10 @@ from tests import launches, sanitize
 from tests.backends import Torch
 from tests.tables import EVERY_FORM, WITH_AXES
 from tests.torch_side import fused
-from torch_rope import _dispatch
-from torch_rope._kernels import launch, positions, rotate
+from torch_rope._ops.positions import kernel as positions
+from torch_rope._ops.rotate import kernel as rotate
+from torch_rope._runtime import backends as _dispatch
+from torch_rope._runtime import launch
 
 
 @contextlib.contextmanager

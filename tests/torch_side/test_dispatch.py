@@ -76,7 +76,7 @@ def test_a_repeated_call_skips_the_checks_only_when_nothing_differs(monkeypatch)
     x = tensor(3, 3, 3, 8)
     rotate(x, count(3))
     with monkeypatch.context() as patch:
-        patch.delattr("torch_rope._arguments.with_positions")
+        patch.delattr("torch_rope._runtime.arguments.with_positions")
         rotate(tensor(3, 3, 3, 8, seed=1), count(3, 900))
     rotate(x, count(3), RopeSpec(8, 50.0))
     rotate(x, count(3), inverse=True)

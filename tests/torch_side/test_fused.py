@@ -12,7 +12,7 @@ from shared_specs import UnsupportedError, _backends
 from tests.machine import DEVICE, GPU
 from tests.torch_side.fused import OPERATIONS, SPEC, assert_close, with_gradients
 from tests.torch_side.helpers import both_backends, count, tensor
-from torch_rope._kernels.mhc import project
+from torch_rope._ops.mhc.kernel import project
 
 operations = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 

@@ -16,7 +16,7 @@ from benchmarks import megatron_gpt
 from shared_specs import _backends
 from tests.machine import DEVICE, GPU
 from tests.torch_side.helpers import tensor
-from torch_rope.integrations import _megatron_rotation
+from torch_rope.integrations.megatron import _rotation as _megatron_rotation
 from torch_rope.integrations.megatron import patch
 
 pytestmark = pytest.mark.megatron

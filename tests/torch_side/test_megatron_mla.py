@@ -15,8 +15,8 @@ from shared_specs import _backends
 from tests.machine import DEVICE
 from tests.torch_side import test_megatron
 from tests.torch_side.helpers import tensor
-from torch_rope._kernels.launch import Launcher
-from torch_rope.integrations import _megatron_mla
+from torch_rope._runtime.launch import Launcher
+from torch_rope.integrations.megatron import _mla as _megatron_mla
 from torch_rope.integrations.megatron import patch
 
 pytestmark = pytest.mark.megatron

@@ -13,8 +13,9 @@ from shared_specs import RopeSpec
 from shared_specs._rotation import PAIRINGS
 from tests.machine import DEVICE
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope._kernels import rotate, tiling
-from torch_rope._kernels.tiling import Tuning
+from torch_rope._device import tiling
+from torch_rope._device.tiling import Tuning
+from torch_rope._ops.rotate import kernel as rotate
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 
@@ -241,7 +242,7 @@ def test_a_repeated_call_in_place_skips_the_checks_but_no_refusal(monkeypatch):
     rotate(qkv[:, :, :2], qkv[:, :, 2:4])
     before, version = qkv.clone(), qkv._version
     with monkeypatch.context() as patch:
-        patch.delattr("torch_rope._arguments.with_positions")
+        patch.delattr("torch_rope._runtime.arguments.with_positions")
         outs = rotate(qkv[:, :, :2], qkv[:, :, 4:])
     assert_rotated(outs, [before[:, :, :2], before[:, :, 4:]], SPEC, count(3))
     assert qkv._version > version

@@ -14,7 +14,7 @@ from shared_specs._layouts import LAYOUTS
 from tests.backends import transposed
 from tests.machine import DEVICE, GPU
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope import _tables
+from torch_rope._runtime import frequencies as _tables
 
 SPEC = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=1.5)
 

@@ -6,7 +6,7 @@ import torch
 import torch_rope
 from shared_specs import INVALID_POSITION, ContextParallel, RopeSpec, reference
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope import _tables
+from torch_rope._runtime import frequencies as _tables
 
 pytestmark = pytest.mark.gpu
 

@@ -19,9 +19,9 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tests.torch_side.hf import special, tiny
-from torch_rope import _entry, _repeats
-from torch_rope.integrations import _rebinding, _recipe
-from torch_rope.integrations.transformers import patch
+from torch_rope._runtime import entry as _entry
+from torch_rope._runtime import repeats as _repeats
+from torch_rope.integrations.transformers import _rebinding, _recipe, patch
 
 _MODELS = Path(transformers.__file__).parent / "models"
 # Wider than the patch's own pattern, so that a function which it overlooks still counts against it.

@@ -15,7 +15,7 @@ from shared_specs._hf import layers, reader
 from shared_specs._hf.models import MODELS, TOWER_ORDERS
 from shared_specs._hf.section import Section
 from tests.torch_side.hf import special, sweep, tiny
-from torch_rope.integrations import _rebinding
+from torch_rope.integrations.transformers import _rebinding
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -22,9 +22,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from tests.machine import DEVICE
 from tests.torch_side.hf import sweep, tiny
-from torch_rope._kernels.launch import Launcher
-from torch_rope.integrations import _flow, _norm_probe, _pending
-from torch_rope.integrations.transformers import patch
+from torch_rope._runtime.launch import Launcher
+from torch_rope.integrations.transformers import _flow, _norm_probe, _pending, patch
 
 IDS = torch.arange(3, 11, device=DEVICE).view(2, 4)
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 16}

@@ -16,9 +16,8 @@ from tests.machine import DEVICE
 from tests.torch_side.helpers import tensor
 from tests.torch_side.hf import sweep, tiny
 from tests.vectors.capture import MODEL
-from torch_rope._kernels.launch import Launcher
-from torch_rope.integrations import _probe, _recipe
-from torch_rope.integrations.transformers import patch
+from torch_rope._runtime.launch import Launcher
+from torch_rope.integrations.transformers import _probe, _recipe, patch
 
 FUNCTION = "transformers.models.llama.modeling_llama.apply_rotary_pos_emb"
 IDS = torch.arange(3, 15, device=DEVICE).view(2, 6)

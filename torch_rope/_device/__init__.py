@@ -1,0 +1,1 @@
+"""What kernels are composed of. Only `tiling` can be imported without Triton."""

@@ -1,1 +1,0 @@
-"""Triton kernels and their launchers. Only `tiling` can be imported without Triton."""

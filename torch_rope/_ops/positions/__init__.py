@@ -1,0 +1,1 @@
+"""Each token's position, in packed sequences and under context parallelism."""

@@ -1,0 +1,102 @@
+"""`make_positions`, `shard` and `unshard`."""
+
+from typing import Any
+
+import torch
+
+from shared_specs import _checks, _token_order
+from shared_specs._ops import positions as position_rules
+from shared_specs._parallel import ContextParallel
+from shared_specs._values import integer
+from torch_rope._ops.rotate import portable as _native
+from torch_rope._runtime import backends as _dispatch
+from torch_rope._runtime import compat as _compat
+from torch_rope._runtime import host as _host
+
+
+def make_positions(
+    tokens: int,
+    *,
+    offset: Any = 0,
+    cu_seqlens: Any = None,
+    cp: ContextParallel | None = None,
+    device: torch.device | str | int | None = None,
+) -> torch.Tensor:
+    """The int32 positions of this rank's tokens. Call it once per step, and share the result among the layers.
+
+    Args:
+        tokens: The number of tokens on this rank.
+        offset: The first position: a scalar, or one per sequence. Without `cu_seqlens`, one per sequence
+            gives `[B, tokens]`.
+        cu_seqlens: The global start of each packed sequence and the end of the last, padding included.
+            Tokens past that end get position 0. A defect raises in host values, and in a tensor on `device`
+            it makes every position `INVALID_POSITION`, which `apply` turns into NaN.
+        cp: This rank's share of the pack.
+        device: Where the result goes. By default, where `cu_seqlens` or `offset` is, or else torch's default.
+    """
+    if not isinstance(tokens, torch.SymInt):
+        tokens = integer("tokens", tokens, least=0)
+    if device is None:
+        devices = [value.device for value in (cu_seqlens, offset) if isinstance(value, torch.Tensor)]
+        device = [*[each for each in devices if each.type != "cpu"], *devices, None][0]
+    target = torch.empty(0, device=device).device
+    if isinstance(offset, torch.SymInt):
+        offset = torch.zeros((), dtype=torch.int64, device=target) + offset
+    offset, cu = _located("offset", offset, target), _located("cu_seqlens", cu_seqlens, target)
+    offset, cu, cp = position_rules.check_positions(tokens, offset, cu, cp, (torch.Tensor,))
+    offset, cu = (_host.to_device(value, target) if isinstance(value, tuple) else value for value in (offset, cu))
+    if _kernel_applies(target, [offset, cu], cp):
+        from torch_rope._ops.positions import kernel as positions
+
+        return positions.make(tokens, offset, cu, cp, target)
+    local = torch.arange(tokens, device=target)
+    return _token_order.positions(torch, local, _int64(offset), _int64(cu), cp).int()
+
+
+def shard(x: torch.Tensor, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> torch.Tensor:
+    """The tokens along `axis` that this rank holds.
+
+    A defect that only the device can see fills floats with NaN, and int32 or int64 with `INVALID_POSITION`.
+    """
+    axis, cu, cp = _checked(x, cp, axis, cu_seqlens)
+    local = torch.arange(x.shape[axis] // cp.size, device=x.device)
+    return _gather(x, axis, *_token_order.shard_rows(torch, local, cu, cp))
+
+
+def unshard(x: torch.Tensor, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = None) -> torch.Tensor:
+    """Puts all ranks' shards, concatenated along `axis` in rank order, back in token order."""
+    axis, cu, cp = _checked(x, cp, axis, cu_seqlens)
+    return _gather(x, axis, *_token_order.unshard_rows(torch, torch.arange(x.shape[axis], device=x.device), cu, cp))
+
+
+def _located(name: str, value: Any, device: torch.device) -> Any:
+    """A tensor on `device` as it is, and a CPU tensor that is bound for another device as host values."""
+    if not isinstance(value, torch.Tensor) or value.device == device:
+        return value
+    if value.device.type != "cpu":
+        raise ValueError(f"{name} is on {value.device}, but the result goes on {device}; move it there")
+    return value.to(device) if torch.compiler.is_compiling() else value.tolist()
+
+
+def _int64(value: Any) -> Any:
+    return _native.widened(value).contiguous() if isinstance(value, torch.Tensor) else value
+
+
+def _kernel_applies(device: torch.device, values: list[Any], cp: ContextParallel) -> bool:
+    """A compiler fuses the plain arithmetic by itself. In eager mode that would be some thirty launches."""
+    if torch.compiler.is_compiling() or device.type != "cuda" or not isinstance(cp.rank, int):
+        return False
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    return _compat.has_memory(tensors) and _dispatch.device_obstacle(device, False) is None
+
+
+def _checked(x: torch.Tensor, cp: Any, axis: int, cu: Any) -> tuple[int, Any, ContextParallel]:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
+    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, _located("cu_seqlens", cu, x.device), (torch.Tensor,))
+    return axis, _host.to_device(cu, x.device) if isinstance(cu, tuple) else _int64(cu), cp
+
+
+def _gather(x: torch.Tensor, axis: int, rows: torch.Tensor, sound: Any) -> torch.Tensor:
+    out = x.index_select(axis, rows)
+    return out if sound is True else torch.where(sound, out, _token_order.poison(_checks.dtype_name(x)))

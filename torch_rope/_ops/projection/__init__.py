@@ -1,0 +1,1 @@
+"""MLA's query: its up-projection, rotation and quantisation."""

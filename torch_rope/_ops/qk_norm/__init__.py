@@ -1,0 +1,1 @@
+"""RMS normalisation of each head and its rotation, in one pass."""

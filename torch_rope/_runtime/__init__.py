@@ -1,0 +1,1 @@
+"""What runs an `Op`: dispatch, autograd, compilers, meshes and the launch."""

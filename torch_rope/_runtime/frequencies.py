@@ -1,0 +1,93 @@
+"""A rotation's per-pair constants on a device: an int64 `[3, pairs]` tensor, whatever the sequence length."""
+
+import functools
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+
+from shared_specs._rotation import decode
+from torch_rope._runtime import compat as _compat
+
+# The rows: 64-bit fractions of a turn per position, radians per position in fixed point, and position axes.
+TURNS, RATES, AXES = range(3)
+RADIANS_PER_RATE = 2.0**-40
+
+_CAPACITY = 1024
+
+
+@dataclass
+class _Entry:
+    table: torch.Tensor
+    streams: set[int] = field(default_factory=set)  # those that the allocator knows to be reading it
+
+
+_entries: OrderedDict[tuple[str, torch.device], _Entry] = OrderedDict()
+_lock = threading.Lock()
+# A CUDA graph replays raw addresses and cannot tell us when it dies, so what it reads is kept for good.
+_captured: dict[int, torch.Tensor] = {}
+
+
+def build(key: str, device: torch.device | str) -> torch.Tensor:
+    rotation = decode(key)
+    rates = [round(frequency / RADIANS_PER_RATE) for frequency in rotation.frequencies]
+    rows = [rotation.turns, rates, rotation.axes or (0,) * rotation.pairs]
+    return torch.tensor(rows, dtype=torch.int64, device=device)
+
+
+def _upload(key: str, device: torch.device) -> torch.Tensor:
+    if device.type != "cuda":
+        return build(key, device)
+    # On a stream of its own, the host waits for this copy alone, after which any stream can read the table.
+    with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
+        table = build(key, "cpu").to(device, non_blocking=True)
+        torch.cuda.current_stream().record_event().synchronize()
+    return table
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _upload_outside_modes(key: str, device: torch.device) -> torch.Tensor:
+    """A new thread has none of the caller's state: inference mode, a transform, a CUDA graph's memory pool."""
+    result: Future[torch.Tensor] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(_upload(key, device))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work).start()
+    return result.result()
+
+
+@functools.cache
+def _pinned(key: str) -> torch.Tensor:
+    return build(key, "cpu").pin_memory()
+
+
+def lookup(key: str, device: torch.device, stream: int | None = None) -> torch.Tensor:
+    """The table, ready to be read on the current stream. A caller that knows that `stream` can pass it."""
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    entry = _entries.get((key, device))
+    if entry is None:
+        if capturing:  # Nothing can run now, so the copy becomes part of the graph.
+            return _pinned(key).to(device, non_blocking=True)
+        entry = _Entry(_upload_outside_modes(key, device))
+        with _lock:
+            _entries[key, device] = entry
+            if len(_entries) > _CAPACITY:
+                _entries.popitem(last=False)
+    if capturing:
+        _captured[id(entry.table)] = entry.table
+    elif device.type == "cuda":
+        stream = _compat.current_stream(device.index) if stream is None else stream
+        if stream not in entry.streams:
+            entry.table.record_stream(torch.cuda.current_stream(device))
+            entry.streams.add(stream)
+    return entry.table

@@ -1,0 +1,132 @@
+"""Megatron-Core's fused MLA functions, on our kernels and with its cos and sin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import tables as table_rules
+from shared_specs._parallel import ContextParallel
+from shared_specs._rotation import decode
+from torch_rope._ops.mla_kv.op import SplitKv
+from torch_rope._ops.positions.api import make_positions
+from torch_rope._ops.rotate import op as _ops
+from torch_rope._runtime import arguments as _arguments
+from torch_rope._runtime import compat as _compat
+from torch_rope._runtime import entry as _entry
+from torch_rope.integrations.megatron._route import Route
+
+NAMES = (
+    "fused_apply_mla_rope_for_q",
+    "fused_apply_mla_rope_for_kv",
+    "fused_mla_rope_inplace",
+    "fused_mla_rope_out_of_place",
+    "fused_mla_rope_kv_split",
+)
+_SYNONYMS = {
+    "kv": "t",
+    "qk_head_dim": "nope_dim",
+    "k_dim": "nope_dim",
+    "cu_seqlens_q": "cu_seqlens",
+    "cu_seqlens_kv": "cu_seqlens",
+}
+_REQUIRED = ("t", "cos", "sin", "nope_dim", "emb_dim")
+# Every other argument that we know, with its meaning for the functions that lack it.
+_OPTIONS: dict[str, Any] = {
+    "k_pos_emb": None,
+    "v_dim": None,
+    "cu_seqlens": None,
+    "cp_rank": 0,
+    "cp_size": 1,
+    "rotary_interleaved": False,
+    "inverse": False,
+    "remove_interleaving": False,
+    "position_ids": None,
+}
+
+
+class ReroutedMla(Route):
+    def __init__(self, name: str, original: Callable[..., Any], backend: str) -> None:
+        super().__init__(name, original, backend)
+        self._known = {name for name in self._names if _SYNONYMS.get(name, name) in (*_REQUIRED, *_OPTIONS)}
+        self._known_defaults = {name: value for name, value in self._defaults.items() if name in self._known}
+
+    def _run(self, given: dict[str, Any], backend: str) -> Any:
+        call = _OPTIONS | {_SYNONYMS.get(name, name): value for name, value in (self._known_defaults | given).items()}
+        obstacle = self._unknown(given, self._known) or _obstacle(**call)
+        if obstacle is not None:
+            return self._leave(given, obstacle)
+
+        t, width = call["t"], _compat.constant(call["emb_dim"])
+        layout = "sbhd" if call["cu_seqlens"] is None else "thd"
+        pairing = "adjacent" if call["remove_interleaving"] else "adjacent_to_half"
+        key, _ = table_rules.rotation_key(2, width, pairing, "trailing", 1.0, None, bool(call["inverse"]))
+        tables = _table(call["cos"], **call), _table(call["sin"], **call)
+        k_rope = None if call["k_pos_emb"] is None else call["k_pos_emb"].reshape(*t.shape[:-2], 1, width)
+        _, sources = _arguments.with_tables(t if k_rope is None else k_rope, tables, _rows(**call), width, 0, layout)
+        if k_rope is not None:
+            _arguments.check_tensors(kv=t, k_pos_emb=k_rope)
+            v_dim = mla_kv_rules.check_split(t, k_rope, width, _compat.constant(call["v_dim"]), layout)
+            return tuple(_entry.fused(SplitKv, (key, layout, v_dim), (t, k_rope, *sources), backend))
+        overwrites = self._name != "fused_mla_rope_out_of_place"
+        if overwrites and not torch.compiler.is_compiling():
+            return _Overwrite.apply(t, key, layout, backend, *sources)
+        (out,) = _entry.rotate([t], sources, key, layout, backend, False)
+        if overwrites:  # The compiler drops this copy unless something reads `t` again.
+            t.detach().copy_(out.detach())
+        return out
+
+
+class _Overwrite(torch.autograd.Function):
+    """Like Megatron's, it hides the write from autograd, which would refuse it on the views that Megatron passes."""
+
+    @staticmethod
+    def forward(ctx: Any, t: torch.Tensor, key: str, layout: str, backend: str, *sources: torch.Tensor) -> torch.Tensor:
+        _entry.rotate([t.data], sources, key, layout, backend, True)
+        if ctx.needs_input_grad[0]:
+            _ops.save(ctx, sources, key, layout)
+            ctx.backend = backend
+        return t
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        sources = ctx.saved_tensors
+        (out,) = _entry.rotate([grad], sources, decode(ctx.key).transposed.key, ctx.layout, ctx.backend, False)
+        return out, None, None, None, *[None] * len(sources)
+
+
+def _obstacle(
+    t: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, k_pos_emb: torch.Tensor | None, emb_dim: int, **rest: Any
+) -> str | None:
+    if torch.jit.is_tracing():
+        return "torch.jit is tracing it"
+    if rest["rotary_interleaved"]:
+        return "it has rotary_interleaved"
+    if rest["position_ids"] is not None and rest["cu_seqlens"] is None:
+        return "it has position_ids without cu_seqlens"
+    if t.shape[-1] != rest["nope_dim"] + (emb_dim if k_pos_emb is None else rest["v_dim"]):
+        return "the widths that it names do not add up to a head"
+    if k_pos_emb is not None and k_pos_emb.dtype != t.dtype:
+        return "kv and k_pos_emb differ in dtype"
+    if any(table.shape[-1] != emb_dim or table.numel() != table.shape[0] * emb_dim for table in (cos, sin)):
+        return "cos or sin is not [rows, 1, 1, emb_dim]"
+    return None
+
+
+def _table(table: torch.Tensor, t: torch.Tensor, cu_seqlens: Any, remove_interleaving: bool, **_: Any) -> torch.Tensor:
+    """Megatron's tables are in half layout whatever the output's is, and get no gradient."""
+    table = table.detach().flatten(0, -2)
+    if cu_seqlens is None:
+        table = table[: t.shape[0]]
+    return torch.stack(table.chunk(2, -1), -1).flatten(1) if remove_interleaving else table
+
+
+def _rows(
+    t: torch.Tensor, cos: torch.Tensor, cu_seqlens: Any, cp_rank: int, cp_size: int, position_ids: Any, **_: Any
+) -> torch.Tensor | None:
+    if cu_seqlens is None or position_ids is not None:
+        return position_ids
+    rows = make_positions(t.shape[0], cu_seqlens=cu_seqlens, cp=ContextParallel(cp_size, cp_rank), device=t.device)
+    # A sequence's padding may reach past the table, where NaN would spread.
+    return rows.clamp_max(cos.shape[0] - 1)

@@ -1,0 +1,66 @@
+"""Recompiles an attention method so that its norms wait for the rotary call that they feed."""
+
+import ast
+import linecache
+from collections.abc import Callable, Mapping
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from torch_rope.integrations.transformers import _flow, _norm_probe, _pending
+from torch_rope.integrations.transformers._rebinding import add_global, nested
+from torch_rope.integrations.transformers._recipe import Recipe
+
+
+def edit(
+    function: FunctionType,
+    replaced: set[str],
+    model: torch.nn.Module,
+    recipes: Mapping[Callable[..., Any], Recipe],
+    backend: str,
+) -> CodeType:
+    """The function's code, with `self.norm(x)` as `defer(self.norm, x)` wherever the rotary call can take that."""
+    code, namespace = function.__code__, function.__globals__
+    rotary = {name for name in replaced - {*code.co_varnames, *code.co_cellvars} if namespace[name] in recipes}
+    if not rotary or not any(map(_flow.NORM.fullmatch, code.co_names)) or (source := _source(function)) is None:
+        return code
+    module, definition = source
+    links = list(_flow.links(definition.body, rotary, {*code.co_varnames} - {*code.co_cellvars}))
+    held = {link.attribute for link in links}
+    norms = _norm_probe.identify(
+        [each for path, each in model.named_modules(remove_duplicate=False) if path.rpartition(".")[2] in held]
+    )
+    if not norms:
+        return code
+    defer = add_global(namespace, "defer", _pending.deferring(norms))
+    for link in links:
+        link.norm.func, link.norm.args = ast.Name(defer, ast.Load()), [link.norm.func, *link.norm.args]
+        if isinstance(callee := link.rotary.func, ast.Name) and callee.id in rotary:  # q and k may share the call.
+            original = namespace[callee.id]
+            callee.id = add_global(namespace, callee.id, _pending.fusing(recipes[original], original, backend))
+    return _compiled(ast.fix_missing_locations(module), code) or code
+
+
+def _source(function: FunctionType) -> tuple[ast.Module, ast.FunctionDef] | None:
+    """Its file and its definition there. None unless they compile to the very code that is running."""
+    code = function.__code__
+    try:
+        module = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
+        if _compiled(module, code) != code:
+            return None
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef):
+            start = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if start == code.co_firstlineno:
+                return module, node
+    return None
+
+
+def _compiled(module: ast.Module, like: CodeType) -> CodeType | None:
+    """The whole file is compiled, though never run, because a function's bytecode depends on its surroundings."""
+    codes = nested(compile(module, like.co_filename, "exec", dont_inherit=True))
+    place = like.co_qualname, like.co_firstlineno
+    return next((code for code in codes if (code.co_qualname, code.co_firstlineno) == place), None)

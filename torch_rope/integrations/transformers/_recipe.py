@@ -1,0 +1,172 @@
+"""A foreign rotary function, described as calls of `apply_cos_sin`."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from shared_specs._checks import FLOATS, dtype_name
+from shared_specs._layouts import batch_and_length
+from torch_rope._ops.rotate.api import apply_cos_sin
+from torch_rope._runtime import repeats as _repeats
+from torch_rope.integrations.transformers import _shortcut
+
+_SERIAL = itertools.count()
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: tuple[str, ...]  # of the positional parameters
+    defaults: tuple[tuple[str, Any], ...]
+    members: tuple[str, ...]
+    tables: tuple[str, ...]  # cos and sin, or one complex table
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any], Any] | None:
+        """The members, the tables and `unsqueeze_dim`. None if another argument has left its default."""
+        defaults = dict(self.defaults)
+        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        if len(given) != len(args) + len(kwargs):
+            return None
+        call = {**defaults, **given}
+        members, tables = (
+            [call.pop(name, None) for name in self.members],
+            [call.pop(name, None) for name in self.tables],
+        )
+        unsqueeze = call.pop("unsqueeze_dim", None)
+        for name, value in call.items():
+            if name not in defaults or type(value) is not type(defaults[name]) or value != defaults[name]:
+                return None
+        return members, tables, unsqueeze
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One way to call the function."""
+
+    layout: str
+    table: str  # a table's dimensions: batch, sequence, 1, and its width
+    unsqueeze: int | None
+    members: tuple[bool, ...]  # which are given, since some functions take None for k
+    partial: bool = False  # whether heads may be wider than the rotation
+    prefix: bool = False  # whether leading tokens may have no row, and pass through
+
+
+@dataclass(frozen=True)
+class Maths:
+    entries: str  # A table has one for each of the "channels" or "pairs", or only its "first half" counts.
+    pairing: str
+    inverse: bool
+    placement: str = "leading"
+    promotes: bool = False  # whether a wider table widens the result
+
+    def rotary_dim(self, width: int) -> int:
+        return 2 * width if self.entries == "pairs" else width
+
+
+@dataclass(frozen=True)
+class Recipe:
+    signature: Signature
+    maths: Maths
+    shapes: tuple[Shape, ...]
+    bare: bool  # whether a lone member comes back by itself, and not in a tuple
+
+    def replacing(self, original: Callable[..., Any], backend: str) -> Callable[..., Any]:
+        name = f"recipe {next(_SERIAL)}"
+
+        def rotate(*args: Any, **kwargs: Any) -> Any:
+            signature = None if torch.compiler.is_compiling() else _shortcut.signature(name, args, kwargs, backend)
+            if signature is not None and (repeat := _repeats.recall(signature)) is not None:
+                return repeat(*args, *kwargs.values())
+            result = self.run(args, kwargs, backend, signature)
+            return original(*args, **kwargs) if result is None else result
+
+        return rotate
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str, signature: Hashable = None) -> Any:
+        """The function's result, or None for a call that is unlike those that were probed."""
+        bound = self.signature.bind(args, kwargs)
+        if bound is None or torch.jit.is_tracing():
+            return None
+        members, tables, _ = bound
+        if (call := self.translate(*bound)) is None:
+            return None
+        operands, options = call
+        given = tuple([x is not None for x in members])
+        outs = apply_cos_sin(*operands, **options, backend=backend)
+        if signature is not None and len(tables) == 2:
+            names = [*self.signature.names[: len(args)], *kwargs]
+            used = [*itertools.compress(self.signature.members, given), *self.signature.tables]
+            places = dict(zip(map(names.index, used), (*itertools.compress(members, given), *tables), strict=True))
+            _shortcut.remember(signature, places, operands, options, backend, partial(self.result, given=given))
+        return self.result(outs, given)
+
+    def translate(
+        self, members: list[Any], tables: list[Any], unsqueeze: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The operands and options of `apply_cos_sin`, or None for a call that is unlike those that were probed."""
+        xs, given = [x for x in members if x is not None], tuple([x is not None for x in members])
+        if not xs or not all(
+            isinstance(each, torch.Tensor) and not hasattr(each, "device_mesh") for each in xs + tables
+        ):
+            return None
+        if len(tables) == 1:
+            if not tables[0].is_complex():
+                return None
+            tables = [tables[0].real, tables[0].imag]
+        cos, sin = tables
+        if not _alike(xs, cos, sin):
+            return None
+        for shape in self.shapes:
+            if shape.unsqueeze == unsqueeze and shape.members == given and self._fits(shape, xs, cos):
+                return self._call(shape, xs, cos, sin)
+        return None
+
+    def result(self, outs: Sequence[torch.Tensor], given: tuple[bool, ...]) -> Any:
+        if len(outs) == 1 and self.bare:
+            return outs[0]
+        return (*outs, *[None] * given.count(False))
+
+    def _fits(self, shape: Shape, xs: Sequence[torch.Tensor], table: torch.Tensor) -> bool:
+        if table.ndim != len(shape.table) or any(x.ndim != len(shape.layout) for x in xs):
+            return False
+        rotary_dim, tokens = self.maths.rotary_dim(table.shape[-1]), batch_and_length(xs[0].shape, shape.layout)
+        for x in xs:
+            wide_enough = x.shape[-1] == rotary_dim or (shape.partial and x.shape[-1] > rotary_dim)
+            if not wide_enough or batch_and_length(x.shape, shape.layout) != tokens:
+                return False
+        for letter, size in zip(shape.table[:-1], table.shape, strict=False):
+            if letter == "s" and size != tokens[1] and not (shape.prefix and size < tokens[1]):
+                return False
+            if letter != "s" and size != 1 and (letter != "b" or size != tokens[0]):
+                return False
+        return rotary_dim > 0 and rotary_dim % 2 == 0
+
+    def _call(
+        self, shape: Shape, xs: list[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        maths, rotary_dim = self.maths, self.maths.rotary_dim(cos.shape[-1])
+        if "1" in shape.table:
+            cos, sin = cos.squeeze(shape.table.index("1")), sin.squeeze(shape.table.index("1"))
+        if maths.entries == "first half":
+            cos, sin = cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
+        if shape.prefix:
+            padding = (0, 0, batch_and_length(xs[0].shape, shape.layout)[1] - cos.shape[-2], 0)
+            cos, sin = F.pad(cos, padding, value=1.0), F.pad(sin, padding)
+        if maths.promotes and xs[0].dtype != cos.dtype:
+            xs = [x.to(torch.promote_types(x.dtype, cos.dtype)) for x in xs]
+        options = {"pairing": maths.pairing, "placement": maths.placement, "inverse": maths.inverse}
+        return (xs, cos, sin), {"rotary_dim": rotary_dim, "layout": shape.layout, **options}
+
+
+def _alike(xs: Sequence[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor) -> bool:
+    """A learned table is left to the original, which differentiates it."""
+    if cos.shape != sin.shape or cos.dtype != sin.dtype or any(x.dtype != xs[0].dtype for x in xs):
+        return False
+    if any(each.device != cos.device or each.is_nested for each in (*xs, sin)):
+        return False
+    learned = torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)
+    return not learned and dtype_name(cos) in FLOATS and dtype_name(xs[0]) in FLOATS
