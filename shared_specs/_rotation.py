@@ -45,6 +45,11 @@ def encode_tables(
     return encode(inverse, pairing, placement, amplitude, axes, ()) + f";{pairs};{tables};{int(adjoint)}"
 
 
+def key_has_axes(key: str) -> bool:
+    """For code that torch.compile traces, which cannot follow `decode`."""
+    return key.split(";")[4] != ""
+
+
 @functools.lru_cache(maxsize=1024)
 def decode(key: str) -> "Rotation":
     direction, pairing, placement, amplitude, axes, frequencies, *counts = key.split(";")

@@ -87,7 +87,7 @@ _TORCH_ONLY = {
 
 
 def kernels_in_source(framework):
-    files = (ROOT / f"{framework}_rope").rglob("*.py")
+    files = (file for part in ("_ops", "_device") for file in (ROOT / f"{framework}_rope" / part).rglob("*.py"))
     return {name for file in files for name in re.findall(r"def ((?:rope|mhc|mxfp8)_\w+)\(", file.read_text())}
 
 

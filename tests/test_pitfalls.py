@@ -51,16 +51,9 @@ def test_angles_are_neither_16_bit_nor_tf32_in_jax(name, dtype, tolerance):
 
 @pytest.fixture
 def launches():
-    """The inputs of each launch of a Triton kernel."""
-    from torch_rope._runtime.launch import Launcher
+    from tests.torch_side import spy
 
-    found, original = [], Launcher.__call__
-
-    def record(launcher, ins, outs, sources):
-        found.append(ins)
-        original(launcher, ins, outs, sources)
-
-    with mock.patch.object(Launcher, "__call__", record):
+    with spy.launches() as found:
         yield found
 
 
@@ -72,15 +65,12 @@ def test_mla_slices_are_read_where_they_lie(launches):
     outs = TRITON.package.apply(members, spec, positions, layout="thd", backend="triton")
     exact = reference.apply([TRITON.numpy(x) for x in members], spec, positions, layout="thd")
     assert_promise(map(TRITON.numpy, outs), exact, spec)
-    assert [[x.data_ptr() for x in ins] for ins in launches] == [[x.data_ptr() for x in members]]
+    assert [[x.data.data_ptr() for x in each.arguments["xs"]] for each in launches] == [[x.data_ptr() for x in members]]
     np.testing.assert_equal([TRITON.numpy(each) for each in buffers], values)
 
 
 @pytest.mark.torch
 def test_a_first_call_in_place_rotates_once(launches):
-    from torch_rope._runtime import launch
-
-    launch._planned.cache_clear()
     values, spec, positions = noise(1, 3, 11, 44), RopeSpec(44, 4444.0), [1, 20, 300]
     TRITON.package.apply(x := TRITON.array(values), spec, positions, backend="triton", inplace=True)
     assert_promise([TRITON.numpy(x)], [reference.apply(values, spec, positions)], spec)
@@ -90,9 +80,12 @@ def test_a_first_call_in_place_rotates_once(launches):
 @pytest.mark.torch
 def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
     """With stand-ins, so that it needs no second GPU."""
-    from torch_rope._runtime.launch import Launcher
+    import torch
 
-    current, seen = [0], []
+    from torch_rope._runtime import compat
+    from torch_rope._runtime.launch import Launch, Plan
+
+    current, seen, x = [0], [], torch.ones(1)
 
     @contextlib.contextmanager
     def device(index):
@@ -100,17 +93,16 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
         yield
         current.pop()
 
-    x, kernel = mock.Mock(is_cuda=True, get_device=lambda: 1), mock.MagicMock()
-    kernel[1].side_effect = lambda *_: seen.append(("first", current[-1])) or mock.DEFAULT
-    kernel[1].return_value[1].side_effect = lambda *_, stream: seen.append((stream, current[-1]))
-    launcher = Launcher(kernel, 1, (), {})
+    x.get_device = lambda: 1
+    plan = Plan([x])
+    plan.launch(mock.Mock(arg_names=[]), 1)
     with (
-        mock.patch.multiple("torch.cuda", device=device, current_device=lambda: current[-1]),
-        mock.patch("torch_rope._runtime.compat.current_stream", "stream of GPU {}".format),
+        mock.patch("torch.cuda.device", device),
+        mock.patch.multiple(compat, current_device=lambda: current[-1], current_stream="stream of GPU {}".format),
+        mock.patch.object(Launch, "__call__", lambda *call: seen.append((call[-1], current[-1]))),
     ):
-        for _ in range(2):
-            launcher((x,), (x,), ())
-    assert (seen, current) == ([("first", 1), ("stream of GPU 1", 1)], [0])
+        plan([x], [x.data_ptr()])
+    assert (seen, current) == ([("stream of GPU 1", 1)], [0])
 
 
 @frameworks

@@ -20,7 +20,7 @@ from shared_specs import (
 )
 from torch_rope import mhc, mla, mxfp8, nn
 from torch_rope._ops.positions.api import make_positions, shard, unshard
-from torch_rope._ops.qk_norm.op import rms_norm_apply
+from torch_rope._ops.qk_norm.api import rms_norm_apply
 from torch_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
 
 __all__ = [

@@ -14,10 +14,7 @@ from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
-from torch_rope._ops.rotate import op as _ops
-from torch_rope._runtime import arguments as _arguments
-from torch_rope._runtime import host as _host
-from torch_rope._runtime import lifetime as _lifetime
+from torch_rope._runtime import arguments, lifetime
 
 __all__ = ["apply", "to_jax", "to_torch"]
 
@@ -34,7 +31,7 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     array, shared = _imported(tensor)
     if shared.is_cuda:
         (device,) = array.devices()
-        _lifetime.hold(shared, after=array, start_wait=lambda: functools.partial(_wait_for_jax, device))
+        lifetime.hold(shared, after=array, start_wait=lambda: functools.partial(_wait_for_jax, device))
     return array
 
 
@@ -47,7 +44,7 @@ def to_torch(array: jax.Array) -> torch.Tensor:
     tensor = torch.from_dlpack(array)
     if tensor.is_cuda:
         stream = torch.cuda.current_stream(tensor.device)
-        _lifetime.hold(array, after=tensor.untyped_storage(), start_wait=lambda: stream.record_event().synchronize)
+        lifetime.hold(array, after=tensor.untyped_storage(), start_wait=lambda: stream.record_event().synchronize)
     return tensor
 
 
@@ -84,16 +81,17 @@ def apply(
     """
     choice("backend", backend, jax_rope._dispatch.BACKENDS)
     key = rotate_rules.rotation_key(spec, inverse)
-    xs, sources = _arguments.with_positions(x, spec, positions, layout)
-    (positions,) = _host.all_to_device(sources, xs[0].device)
-    return _checks.repack(x, [_ThroughJax.apply(member, positions.detach(), key, layout, backend) for member in xs])
+    xs = arguments.members(x)
+    positions = arguments.from_positions(xs, spec, positions, layout).positions
+    return _checks.repack(x, [_ThroughJax.apply(member, positions, key, layout, backend) for member in xs])
 
 
 class _ThroughJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, positions: torch.Tensor, key: str, layout: str, backend: str) -> Any:
-        _ops.save(ctx, [positions.clone() if ctx.needs_input_grad[0] else positions], key, layout)
-        ctx.backend = backend
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(positions.clone())
+        ctx.key, ctx.layout, ctx.backend = key, layout, backend
         with jax.enable_x64(x.dtype in _WIDE or positions.dtype in _WIDE):
             # These outlive `to_torch`, which makes torch's stream wait for JAX, so their memory needs no holding.
             (member, _), (where, _) = _imported(x), _imported(positions)

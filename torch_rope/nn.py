@@ -11,8 +11,8 @@ from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice
 from torch_rope import mhc
-from torch_rope._ops.rotate import api as _api
-from torch_rope._runtime import backends as _dispatch
+from torch_rope._ops.rotate.api import apply
+from torch_rope._runtime import backends
 
 __all__ = ["HyperConnection", "RotaryEmbedding"]
 
@@ -25,10 +25,10 @@ class RotaryEmbedding(torch.nn.Module):
         rotate_rules.rotation_key(spec, inverse=False)
         self.spec = spec
         self.layout = choice("layout", layout, _layouts.LAYOUTS)
-        self.backend = choice("backend", backend, _dispatch.BACKENDS)
+        self.backend = choice("backend", backend, backends.BACKENDS)
 
     def forward(self, x: Any, positions: Any, *, inverse: bool = False, inplace: bool = False) -> Any:
-        return _api.apply(
+        return apply(
             x, self.spec, positions, layout=self.layout, inverse=inverse, backend=self.backend, inplace=inplace
         )
 
@@ -45,7 +45,7 @@ class HyperConnection(torch.nn.Module):
         super().__init__()
         _mhc.key(spec)
         mhc_rules.check_layer(layer)
-        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
+        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, backends.BACKENDS)
         weight, bias = mhc_rules.parameter_shapes(streams, width)
         self.weight, self.alpha, self.bias = (
             torch.nn.Parameter(torch.empty(shape, dtype=torch.float32)) for shape in (weight, (3,), bias)

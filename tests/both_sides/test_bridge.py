@@ -12,7 +12,7 @@ from tests.backends import transposed
 from tests.machine import GPU
 from tests.torch_side.helpers import assert_rotated, count, numpy, tensor
 from torch_rope import bridge
-from torch_rope._runtime import lifetime as _lifetime
+from torch_rope._runtime import lifetime
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 jax_backends = pytest.mark.parametrize("backend", ["xla", "pallas" if GPU else "interpret"])
@@ -77,7 +77,7 @@ def test_dense_slices_at_any_offset_and_positions_changed_before_backward(backen
 def test_memory_is_held_until_the_other_side_has_finished_and_no_longer():
     memory, user, finished, freed = torch.ones(1), torch.ones(1), threading.Event(), threading.Event()
     weakref.finalize(memory, freed.set)
-    _lifetime.hold(memory, after=user, start_wait=lambda: finished.wait)
+    lifetime.hold(memory, after=user, start_wait=lambda: finished.wait)
     del memory, user
     assert not freed.wait(0.1)
     finished.set()

@@ -14,8 +14,8 @@ from shared_specs import MhcSpec, _backends
 from tests import test_mhc
 from tests.backends import Torch, backends, noise
 from tests.machine import DEVICE, GPU
+from tests.torch_side import spy
 from tests.torch_side.fused import with_gradients
-from torch_rope._runtime.launch import Launcher
 from torch_rope.integrations.megatron import patch
 from torch_rope.integrations.megatron._mhc import ReroutedMhc
 
@@ -112,12 +112,10 @@ def test_liger(backend):
 @pytest.mark.megatron
 @torch.compiler.set_stance("force_eager")
 def test_the_megatron_patch_runs_our_kernels_until_it_is_undone():
-    spy = mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__)
-
     def kernels(module):
-        with spy as launches:
+        with spy.launches() as launches:
             compare(Torch("torch"), MhcSpec(), functools.partial(megatron, module))
-        return {call.args[0].kernel.fn.__name__ for call in launches.call_args_list}
+        return {each.name for each in launches}
 
     with patch(backend="triton") as handle:
         assert sum("fused_mhc_kernels" in name for name in handle.patched) == 4

@@ -14,92 +14,86 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shared_specs import RopeSpec
-from shared_specs._ops import tables as table_rules
-from shared_specs._parallel import SPLITS, ContextParallel
-from shared_specs._rotation import decode
+import torch_rope
+from shared_specs import ContextParallel, RopeSpec
+from shared_specs._parallel import SPLITS
 from shared_specs._testing.cases import CASES
 from tests import launches, sanitize
 from tests.backends import Torch
 from tests.tables import EVERY_FORM, WITH_AXES
 from tests.torch_side import fused
 from torch_rope._ops.positions import kernel as positions
-from torch_rope._ops.rotate import kernel as rotate
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import launch
-
-
-@contextlib.contextmanager
-def target(capability):
-    """A driver that names a GPU, which is all that Triton asks of it until a launch."""
-    driver = mock.Mock()
-    driver.get_current_device.return_value = capability
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    with mock.patch.object(triton.runtime.driver, "_active", driver):
-        yield
-
-
-def compile_case(case, dtype, capability, *, inplace=False, backward=False):
-    xs = tuple(torch.empty(shape, dtype=dtype) for shape in case.shapes())
-    given = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
-    rotation = decode(case.spec._keys[0])
-    rotation = rotation.transposed if backward else rotation
-    return compile_call(xs, (given,), rotation, case.layout, capability, inplace)
-
-
-def compile_call(xs, sources, rotation, layout, capability, inplace=False):
-    return _compile(rotate.plan(xs, xs, sources, rotation.key, layout, inplace), xs, xs, sources, capability)
-
-
-def _compile(launcher, ins, outs, sources, capability):
-    with target(capability):
-        return launcher.kernel.warmup(*launcher.bind(ins, outs, sources, None), grid=(1,), **launcher.options)
+from torch_rope._runtime import backends
+from torch_rope._runtime.launch import Launch
 
 
 @contextlib.contextmanager
 def compiling(capability):
     """Calls on the Triton backend compile their kernels, and add them to a list instead of running them."""
-    kernels = []
+    kernels, driver = [], mock.Mock()  # Triton asks no more of a driver than its GPU, until a launch.
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+
+    def compile_only(launch, tensors, *_):
+        kernels.append(launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options))
+
     with (
-        mock.patch.object(launch.Launcher, "__call__", lambda *call: kernels.append(_compile(*call, capability))),
-        mock.patch.object(_dispatch, "device_obstacle", return_value=None),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(backends, "device_obstacle", return_value=None),
     ):
         yield kernels
 
 
-def report(capability):
-    """For each case, the size of its cubin, and the widths in bits of its stores to global memory."""
+def _rotation(case, dtype, capability, **options):
+    xs = [torch.empty(shape, dtype=dtype) for shape in case.shapes()]
+    given = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
+    with compiling(capability) as kernels:
+        torch_rope.apply(xs, case.spec, given, layout=case.layout, backend="triton", **options)
+    return kernels[0]
+
+
+def store_widths(capability):
+    """For each case, the widths in bits of its stores to global memory."""
     found = {}
     for index, (name, case) in enumerate(CASES.items()):
         dtype = (torch.bfloat16, torch.float16, torch.float32)[index % 3]
-        kernel = compile_case(case, dtype, capability, inplace=index % 4 == 3, backward=capability == 80)
-        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", kernel.asm["ptx"])
-        found[name] = [len(kernel.asm["cubin"]), sorted({int(count or 1) * int(bits) for count, bits in stores})]
+        ptx = _rotation(case, dtype, capability, inplace=index % 4 == 3).asm["ptx"]
+        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", ptx)
+        found[name] = sorted({int(count or 1) * int(bits) for count, bits in stores})
     return found
 
 
 def table_kernels(capability):
-    sizes = []
-    for case in EVERY_FORM[::3] + WITH_AXES[::3]:
-        xs, tables, rows = case.inputs()
-        sources = tuple(torch.tensor(source) for source in (*tables, rows) if source is not None)
-        form = (case.pairing, case.spec.placement, 1.0, case.options.get("axes"), False)
-        rotation = decode(table_rules.rotation_key(len(tables), case.spec.rotary_dim, *form)[0]).transposed
-        kernel = compile_call((torch.tensor(xs[0]),), sources, rotation, case.case.layout, capability)
-        sizes.append(len(kernel.asm["cubin"]))
-    return sizes
+    with compiling(capability) as kernels:
+        for case in EVERY_FORM[::3] + WITH_AXES[::3]:
+            xs, tables, rows = case.inputs()
+            x, *tables = map(torch.tensor, (xs[0], *tables))
+            options = {**case.options, "rows": None if rows is None else torch.tensor(rows), "backend": "triton"}
+            (torch_rope.apply_cos_sin if len(tables) == 2 else torch_rope.apply_angles)(x, *tables, **options)
+    return [len(kernel.asm["cubin"]) for kernel in kernels]
 
 
-def fused_kernels(capability):
-    """The names of the kernels that each operation compiles, forward and backward, at two lengths."""
+def kernels_for_a_second_length(capability):
+    """How many kernels each operation compiles, forward and backward, for one length and then for another."""
     found = {}
     for name, operation in fused.OPERATIONS.items():
         with compiling(capability) as kernels:
             for length in (36, 100):
                 tensors = operation.tensors(length, "cpu")
                 fused.with_gradients(operation.call(*tensors, torch.arange(length), "triton"), tensors)
-        found[name] = sorted({kernel.hash: kernel.name for kernel in kernels}.values())
+                found.setdefault(name, []).append(len({kernel.hash for kernel in kernels}))
     return found
+
+
+def kernels_for_many_lengths(capability):
+    cases = (
+        dataclasses.replace(CASES["qwen2-vl"], batch=batch, length=length, layout=layout)
+        for batch in (1, 3)
+        for length in (1, *range(100, 165))
+        for layout in ("bshd", "bhsd")
+    )
+    return len({_rotation(case, torch.bfloat16, capability).hash for case in cases})
 
 
 def _kernels_of(calls, capability, tokens, offset=0):
@@ -140,22 +134,12 @@ def kernels_seen_by_a_hook(capability):
     return sorted(names)
 
 
-def kernels_for_many_lengths(capability):
-    cases = (
-        dataclasses.replace(CASES["qwen2-vl"], batch=batch, length=length, layout=layout)
-        for batch in (1, 3)
-        for length in (1, *range(100, 165))
-        for layout in ("bshd", "bhsd")
-    )
-    return len({compile_case(case, torch.bfloat16, capability).hash for case in cases})
-
-
 def positions_kernels(capability):
     out, integers = torch.empty(9, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
     sizes = []
     for split, (offset, cu) in itertools.product(SPLITS, [(0, None), (integers, None), (integers[1:], integers)]):
         arguments = positions.bind(out, offset, cu, ContextParallel(3, 1, split))
-        with target(capability):
+        with compiling(capability):
             sizes.append(len(positions.rope_positions.warmup(*arguments, grid=(1,), num_warps=8).asm["cubin"]))
     return sizes
 

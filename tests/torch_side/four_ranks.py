@@ -10,6 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import torch_rope
 from shared_specs import ContextParallel, RopeSpec
+from tests import interpreter
 from tests.backends import noise
 from tests.torch_side import fused
 
@@ -139,6 +140,7 @@ def refusals(mesh, backend):
 
 
 if __name__ == "__main__":
+    interpreter.hasten()
     dist.init_process_group("gloo")
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "tensor"))
     for check in (

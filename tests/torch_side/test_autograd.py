@@ -11,7 +11,9 @@ SPEC = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=1
 
 
 @pytest.mark.filterwarnings("ignore:Input #")
-@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize(
+    "pairing", [each if each == SPEC.pairing else pytest.param(each, marks=pytest.mark.exhaustive) for each in PAIRINGS]
+)
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerances"),
     # The rotation is linear, so a large step has no truncation error and float32 is enough.

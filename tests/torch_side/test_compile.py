@@ -27,6 +27,7 @@ def projected(qkv, positions, backend, inplace=False):
     return q * k + qkv[:, :, 3:]
 
 
+@pytest.mark.covering
 @both_backends
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])

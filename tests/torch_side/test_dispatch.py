@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 import torch_rope
 from shared_specs import RopeSpec, UnsupportedError, _backends, reference
 from tests.machine import DEVICE, run
+from tests.torch_side import spy
 from tests.torch_side.helpers import assert_rotated, both_backends, count, numpy, tensor
 
 SPEC = RopeSpec(8)
@@ -67,7 +68,7 @@ def test_falling_back_on_a_gpu_warns_once(monkeypatch):
     assert_rotated(outs, [x, x], SPEC, count(3))
 
 
-def test_a_repeated_call_skips_the_checks_only_when_nothing_differs(monkeypatch):
+def test_a_repeated_call_skips_the_checks_only_when_nothing_differs():
     def rotate(x, positions, spec=SPEC, **options):
         out = torch_rope.apply(x, spec, positions, backend="triton", **options)
         assert_rotated([out], [x], spec, positions, **options)
@@ -75,8 +76,7 @@ def test_a_repeated_call_skips_the_checks_only_when_nothing_differs(monkeypatch)
 
     x = tensor(3, 3, 3, 8)
     rotate(x, count(3))
-    with monkeypatch.context() as patch:
-        patch.delattr("torch_rope._runtime.arguments.with_positions")
+    with spy.checks_forbidden():
         rotate(tensor(3, 3, 3, 8, seed=1), count(3, 900))
     rotate(x, count(3), RopeSpec(8, 50.0))
     rotate(x, count(3), inverse=True)

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ import torch
 import torch_rope
 from shared_specs import UnsupportedError, _backends
 from tests.machine import DEVICE, GPU
+from tests.torch_side import spy
 from tests.torch_side.fused import OPERATIONS, SPEC, assert_close, with_gradients
 from tests.torch_side.helpers import both_backends, count, tensor
-from torch_rope._ops.mhc.kernel import project
 
 operations = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 
@@ -117,9 +116,9 @@ def test_hyper_connect_saves_the_streams_once_and_no_iterates():
 def test_a_frozen_mhc_weight_gets_no_gradient_and_changes_no_other(name):
     x, weight = OPERATIONS[name].tensors(5, DEVICE)
     wanted = with_gradients(OPERATIONS[name].call(x, weight, count(5), "triton"), [x])
-    with mock.patch.object(project, "plan_backward", wraps=project.plan_backward) as plan:
+    with spy.launches() as launches:
         assert_close(with_gradients(OPERATIONS[name].call(x, weight.detach(), count(5), "triton"), [x]), wanted)
-    assert [call.args[-1] for call in plan.call_args_list] == [False]
+    assert [each.arguments["partials"] for each in launches if each.name == "mhc_project_backward"] == [None]
 
 
 def test_the_mhc_module_passes_arguments_on_and_trains_its_parameters():

@@ -16,8 +16,7 @@ from benchmarks import megatron_gpt
 from shared_specs import _backends
 from tests.machine import DEVICE, GPU
 from tests.torch_side.helpers import tensor
-from torch_rope.integrations.megatron import _rotation as _megatron_rotation
-from torch_rope.integrations.megatron import patch
+from torch_rope.integrations.megatron import _rotation, patch
 
 pytestmark = pytest.mark.megatron
 
@@ -32,7 +31,7 @@ def utils():
 
 @pytest.fixture
 def launches():
-    with mock.patch.object(_megatron_rotation, "apply_angles", wraps=_megatron_rotation.apply_angles) as spy:
+    with mock.patch.object(_rotation, "apply_angles", wraps=_rotation.apply_angles) as spy:
         yield lambda: sum(call.kwargs["backend"] == "triton" for call in spy.call_args_list)
 
 
@@ -82,6 +81,7 @@ def test_batched(utils, launches, flags, batch):
     compare(utils, launches, t, tensor(5, batch, 1, 16, seed=1), config, **FLAGS[flags][1])
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize(("size", "rank"), [(1, 0), (2, 1), (4, 2)])
 @pytest.mark.parametrize(("rows", "longest"), [(24, 24), (48, 24), (24, None), (48, None), (60, None)])
@@ -129,7 +129,7 @@ def test_what_older_releases_hand_to_transformer_engine(utils, monkeypatch, rele
     def original(t, freqs, config, cu_seqlens, mscale, max_seqlen): ...
 
     monkeypatch.setattr(_backends, "_warned", set())
-    rotate = _megatron_rotation.Rerouted(original, release, has_engine=True, backend="torch")
+    rotate = _rotation.Rerouted(original, release, has_engine=True, backend="torch")
     t, freqs, cu, fused = (
         tensor(48, 2, 16),
         tensor(48, 1, 1, 16),

@@ -6,18 +6,15 @@ import inspect
 import pkgutil
 import sys
 from types import ModuleType, SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 from shared_specs import _backends
 from tests.machine import DEVICE
-from tests.torch_side import test_megatron
+from tests.torch_side import spy, test_megatron
 from tests.torch_side.helpers import tensor
-from torch_rope._runtime.launch import Launcher
-from torch_rope.integrations.megatron import _mla as _megatron_mla
-from torch_rope.integrations.megatron import patch
+from torch_rope.integrations.megatron import _mla, patch
 
 pytestmark = pytest.mark.megatron
 
@@ -48,8 +45,8 @@ def fused(monkeypatch):
 @pytest.fixture
 def kernels():
     """The names of those of ours that rotated."""
-    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
-        yield lambda: [call.args[0].kernel.fn.__name__ for call in spy.call_args_list if call.args[0].key]
+    with spy.launches() as found:
+        yield lambda: spy.rotations(found)
 
 
 def operands(name, sizes, packing):
@@ -77,7 +74,7 @@ def outcome(function, xs, rest, **options):
 
 def variants(fused, packing, tokens):
     """Each function of the installed release, with each of its options."""
-    for name in filter(vars(fused).get, _megatron_mla.NAMES):
+    for name in filter(vars(fused).get, _mla.NAMES):
         takes = inspect.signature(getattr(fused, name)).parameters
         choices = [{}, {"remove_interleaving": True}, {"inverse": True}]
         if packing is not None:
@@ -96,7 +93,11 @@ def compare_with_megatrons_kernels(fused, kernels, sizes, packing, tolerance):
             for ours, theirs in zip(outcome(getattr(fused, name), *arguments, **options), results, strict=True):
                 assert (ours.shape, ours.stride(), ours.dtype) == (theirs.shape, theirs.stride(), theirs.dtype)
                 assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max(), (name, options)
-    assert kernels() == ["rope_split_kv" if "kv" in name else "rope_rotate" for name, *_ in cases for _ in range(2)]
+    assert kernels() == [
+        each
+        for name, *_ in cases
+        for each in (["rope_split_kv", "rope_join_kv"] if "kv" in name else ["rope_rotate"] * 2)
+    ]
 
 
 @each_packing
@@ -210,13 +211,13 @@ def test_what_we_do_not_know_goes_to_the_original(monkeypatch, change, reason):
     xs, rest = operands(KV, SMALL, None)
     arguments = inspect.signature(original).bind(*xs, *rest).arguments
     with pytest.warns(RuntimeWarning, match=reason):
-        assert _megatron_mla.ReroutedMla(KV, original, "triton")(**arguments | change) == "theirs"
+        assert _mla.ReroutedMla(KV, original, "triton")(**arguments | change) == "theirs"
 
 
 def test_importers_before_and_after_are_rerouted_and_restored(fused, monkeypatch, kernels):
     from megatron.core.transformer import multi_latent_attention
 
-    originals = {name: vars(fused)[name] for name in _megatron_mla.NAMES if name in vars(fused)}
+    originals = {name: vars(fused)[name] for name in _mla.NAMES if name in vars(fused)}
     late = ModuleType("late")
     monkeypatch.setitem(sys.modules, "late", late)
     with patch(backend="triton") as handle:
@@ -283,4 +284,4 @@ def test_a_real_attention_layer_gives_the_unfused_results_and_gradients(one_rank
     wanted = step(fusion=False)
     with patch(backend="triton"):
         torch.testing.assert_close(step(fusion=True), wanted, atol=1e-3, rtol=1e-4)
-    assert sorted(kernels()) == ["rope_rotate"] * 2 + ["rope_split_kv"] * 2
+    assert sorted(kernels()) == ["rope_join_kv", "rope_rotate", "rope_rotate", "rope_split_kv"]

@@ -10,12 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_rope
 from shared_specs import RopeSpec
-from shared_specs._rotation import PAIRINGS
+from shared_specs._rotation import PAIRINGS, decode
 from tests.machine import DEVICE
+from tests.torch_side import spy
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope._device import tiling
-from torch_rope._device.tiling import Tuning
-from torch_rope._ops.rotate import kernel as rotate
+from torch_rope._ops.rotate import config
+from torch_rope._ops.rotate.op import Rotate
+from torch_rope._runtime import repeats
+from torch_rope._runtime.sources import Sources
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
 
@@ -31,6 +33,11 @@ VIEWS = {
 }
 
 
+def rotate_into(outs, xs, spec, positions, layout="bshd"):
+    """No public call takes its results' memory, which here has guard values around it."""
+    repeats.launch(Rotate(spec._keys[0], layout, 1), [*xs, positions], outs)
+
+
 @both_backends
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
@@ -42,6 +49,7 @@ def test_any_strides(backend, view, inplace):
     assert (out is x) if inplace else torch.equal(x, before)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(("batch", "length"), [(1, 2), (3, 4), (3, 5), (7, 3), (2, 37)])
 @pytest.mark.parametrize(("rotated", "width"), [(48, 64), (36, 36)])
@@ -54,6 +62,7 @@ def test_heads_outside_their_tokens_are_each_rotated_once(rotated, width, batch,
     assert_rotated(outs, before, spec, positions, layout="bhsd")
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize("pairing", PAIRINGS)
 @pytest.mark.parametrize(
@@ -76,36 +85,27 @@ def test_blocks_of_vectors_write_all_of_the_output_and_nothing_else(width, dtype
     xs = tuple(tensor(2, *size, width, dtype=dtype, seed=seed) for seed, size in enumerate(sizes))
     buffers = [torch.full((3, a + 4, b + 4, width + 16), 512.0, dtype=dtype, device=DEVICE) for a, b in sizes]
     outs = tuple(buffer[:2, 1:-3, 1:-3, 8:-8] for buffer in buffers)
-    launcher = rotate.plan(xs, outs, (positions,), spec._keys[0], layout, False)
-    form = launcher.arguments[-1]
-    lone, adjacent = sum(heads) == 1, pairing.endswith("adjacent")
-    assert form.vectors == ({72: 9, 80: 5}[width] if lone and not adjacent else width * dtype.itemsize // 16)
-    assert form.in_pairs == (lone or adjacent)
-    launcher(xs, outs, (positions,))
+    rotate_into(outs, xs, spec, positions, layout)
     assert_rotated(outs, xs, spec, positions, layout=layout)
     assert [(buffer != 512).sum() for buffer in buffers] == [x.numel() for x in xs]
 
 
-def test_many_members_keep_whole_heads_which_fit_the_registers():
-    xs = (torch.empty(1, 5, 1, 72, dtype=torch.bfloat16),) * 48
-    assert rotate.plan(xs, xs, (count(5),), RopeSpec(72)._keys[0], "bshd", False).arguments[-1].vectors == 1
+def test_many_members_of_an_awkward_width():
+    xs = [tensor(1, 5, 1, 72, dtype=torch.bfloat16, seed=seed) for seed in range(18)]
+    assert_rotated(torch_rope.apply(xs, RopeSpec(72), count(5), backend="triton"), xs, RopeSpec(72), count(5))
 
 
-@pytest.mark.parametrize(("length", "fits"), [(2**30 // 12, True), (2**32 // 3, False)])
-def test_only_calls_that_can_count_in_32_bits_go_by_head_or_in_vectors(length, fits):
+@pytest.mark.parametrize(
+    ("heads", "length", "fits"), [(2, 2**30 // 12, True), (2, 2**32 // 3, False), (256, 2**31 // (64 * 3) + 1, False)]
+)
+def test_only_calls_that_can_count_in_32_bits_go_in_vectors(heads, length, fits):
+    """These sizes would take tens of gigabytes."""
     x, positions = (
-        torch.empty(1, 2, length, 24, dtype=torch.bfloat16, device="meta"),
+        torch.empty(1, heads, length, 24, dtype=torch.bfloat16, device="meta"),
         torch.empty(length, device="meta"),
     )
-    form = rotate.plan((x,), (x,), (positions,), RopeSpec(24)._keys[0], "bhsd", False).arguments[-1]
-    assert (form.by_head, form.vectors > 1) == (fits, fits)
-
-
-@pytest.mark.parametrize(("length", "vectors"), [(2**31 // (64 * 3), 3), (2**31 // (64 * 3) + 1, 1)])
-def test_the_count_of_vectors_includes_each_block_of_heads(length, vectors):
-    x = torch.empty(1, 256, length, 24, dtype=torch.bfloat16, device="meta")
-    positions = torch.empty(length, device="meta")
-    assert rotate.plan((x,), (x,), (positions,), RopeSpec(24)._keys[0], "bhsd", False).arguments[-1].vectors == vectors
+    form = config.choose([x], "bhsd", Sources(positions=positions), decode(RopeSpec(24)._keys[0]), True, False)
+    assert (form.vectors > 1, form.by_head) == (fits, length < 2**30)
 
 
 @both_backends
@@ -126,15 +126,12 @@ def test_in_place_on_slices_leaves_their_neighbours_alone(backend, pairing):
     assert torch.equal(k_buffer[:, :512], k_before[:, :512])
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), Tuning(512, 2, 1), Tuning(8192, 8, 4), Tuning(32768, 32, 8)], ids=str)
-@pytest.mark.parametrize("heads", [12, 7])
-def test_the_last_block_writes_nothing_outside_the_output(heads, tuning, monkeypatch):
+@pytest.mark.parametrize("heads", [1, 7, 12, 33])
+def test_the_last_block_writes_nothing_outside_the_output(heads):
     spec, x, positions = RopeSpec(48, placement="trailing"), tensor(4, 1, heads, 192), count(1)
     buffer = torch.full((6, 2, heads + 9, 300), 777.0, device=DEVICE)
     out = buffer[1:5, :1, 1 : heads + 1, 4:196]
-    monkeypatch.setattr(tiling, "ROTATION", tuning)
-    launcher = rotate.plan((x,), (out,), (positions,), spec._keys[0], "bshd", False)
-    launcher((x,), (out,), (positions,))
+    rotate_into([out], [x], spec, positions)
     assert_rotated([out], [x], spec, positions)
     assert (buffer == 777).sum() == buffer.numel() - out.numel()
 
@@ -233,7 +230,7 @@ def test_a_refused_call_changes_nothing(backend, name):
     assert torch.equal(torch.autograd.grad(q.sum(), source)[0], torch.full_like(q, 2))
 
 
-def test_a_repeated_call_in_place_skips_the_checks_but_no_refusal(monkeypatch):
+def test_a_repeated_call_in_place_skips_the_checks_but_no_refusal():
     def rotate(q, k, positions=None):
         positions = count(3).float() if positions is None else positions
         return torch_rope.apply((q, k), SPEC, positions, backend="triton", inplace=True)
@@ -241,8 +238,7 @@ def test_a_repeated_call_in_place_skips_the_checks_but_no_refusal(monkeypatch):
     qkv = tensor(1, 3, 6, 12)
     rotate(qkv[:, :, :2], qkv[:, :, 2:4])
     before, version = qkv.clone(), qkv._version
-    with monkeypatch.context() as patch:
-        patch.delattr("torch_rope._runtime.arguments.with_positions")
+    with spy.checks_forbidden():
         outs = rotate(qkv[:, :, :2], qkv[:, :, 4:])
     assert_rotated(outs, [before[:, :, :2], before[:, :, 4:]], SPEC, count(3))
     assert qkv._version > version

@@ -14,7 +14,7 @@ from shared_specs._layouts import LAYOUTS
 from tests.backends import transposed
 from tests.machine import DEVICE, GPU
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope._runtime import frequencies as _tables
+from torch_rope._runtime import frequencies
 
 SPEC = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=1.5)
 
@@ -103,8 +103,8 @@ def test_batched_gradients(backend):
 
 
 def test_threads_share_a_bounded_cache(monkeypatch):
-    monkeypatch.setattr(_tables, "_CAPACITY", 4)
-    monkeypatch.setattr(_tables, "_entries", type(_tables._entries)())
+    monkeypatch.setattr(frequencies, "_CAPACITY", 4)
+    monkeypatch.setattr(frequencies, "_entries", type(frequencies._entries)())
     x = tensor(1, 3, 2, 6)
 
     def work(index):
@@ -115,7 +115,7 @@ def test_threads_share_a_bounded_cache(monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(200)))
-    assert len(_tables._entries) == 4
+    assert len(frequencies._entries) == 4
 
 
 @both_backends

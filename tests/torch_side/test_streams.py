@@ -6,15 +6,15 @@ import torch
 import torch_rope
 from shared_specs import INVALID_POSITION, ContextParallel, RopeSpec, reference
 from tests.torch_side.helpers import assert_rotated, both_backends, count, tensor
-from torch_rope._runtime import frequencies as _tables
+from torch_rope._runtime import frequencies
 
 pytestmark = pytest.mark.gpu
 
 
 def evict_tables_and_reuse_their_memory():
-    _tables._entries.clear()
+    frequencies._entries.clear()
     for index in range(64):
-        _tables.lookup(RopeSpec(64, 3.0 + index)._keys[0], torch.device("cuda", 0))
+        frequencies.lookup(RopeSpec(64, 3.0 + index)._keys[0], torch.device("cuda", 0))
 
 
 @both_backends

@@ -1,82 +1,67 @@
-"""How a kernel counts tokens, and finds each one's heads and angles.
-
-Tokens are counted along two dimensions, outer and inner. A tensor's strides are (outer, inner, head) in bytes, then
-the channel's in elements.
-"""
+"""How a kernel counts tokens, and finds their heads. Tokens are counted along two dimensions, outer and inner."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from shared_specs import _layouts
-from shared_specs._rotation import Rotation
-from torch_rope._device.tiling import Form, Tuning, choose_form
 
-# Compiling for the values of these arguments would make a kernel for each length.
-LENGTHS = ["row_count", "axis_stride", "outer_stride", "inner_stride", "tokens", "inner_size"]
+# The kernel arguments that `Walk.counts` fills. Compiling for their values would make a kernel for each length.
+COUNTS = ["tokens", "inner_size"]
+
+
+class Strided(NamedTuple):
+    """A tensor as a kernel takes it. In bytes, Triton's test for multiples of 16 is exactly that for wide accesses.
+
+    Keep it out of tuples that hold anything but tuples. There, Triton 3.6 forgets a step of 1 once a loop begins.
+    """
+
+    data: torch.Tensor
+    outer: int  # bytes
+    inner: int  # bytes
+    head: int  # bytes
+    channel: int  # elements
+
+
+def steps(x: torch.Tensor, *dims: int | None) -> list[int]:
+    return [0 if dim is None or x.shape[dim] == 1 else x.stride(dim) for dim in dims]
+
+
+def strided(x: torch.Tensor, outer: int | None, inner: int | None, head: int | None) -> Strided:
+    outer_step, inner_step, head_step = (step * x.itemsize for step in steps(x, outer, inner, head))
+    return Strided(x, outer_step, inner_step, head_step, x.stride(-1))
 
 
 class Walk:
     """The host's side. Tokens go in the order in which they lie in `x`, unless `dims` names outer and inner."""
 
-    def __init__(
-        self,
-        x: torch.Tensor,
-        sources: Sequence[torch.Tensor],
-        rotation: Rotation,
-        layout: str,
-        dims: Sequence[int] | None = None,
-    ) -> None:
-        self._rotation, self._layout, self._head_dim = rotation, layout, layout.index("h")
+    def __init__(self, x: torch.Tensor, layout: str, dims: Sequence[int] | None = None) -> None:
+        self.layout, self._head_dim = layout, layout.index("h")
         if dims is None:
             dims = [dim for dim in range(len(layout) - 1) if dim != self._head_dim and x.shape[dim] > 1]
             dims.sort(key=x.stride().__getitem__, reverse=True)
-        self._dims = outer, inner = [None, None, *dims][-2:]
+        self.outer, self.inner = [None, None, *dims][-2:]
         batch, length = _layouts.batch_and_length(x.shape, layout)
-        self.tokens, self.inner_size = batch * length, 1 if inner is None else x.shape[inner]
-        head_step, token_step = _steps(x, self._head_dim, inner)
+        self.tokens, self.inner_size = batch * length, 1 if self.inner is None else x.shape[self.inner]
+        self.counts = {"tokens": self.tokens, "inner_size": self.inner_size}
+        head_step, token_step = steps(x, self._head_dim, self.inner)
         self.heads_outside = head_step > token_step > 0
 
-        tables = sources[: rotation.tables]
-        self._axes = max(rotation.axes, default=0) + 1
-        self._per_channel = any(table.shape[-1] > rotation.pairs for table in tables)
-        if len(sources) > rotation.tables:
-            positions = self._aligned(sources[-1], 0)
-            position_strides = _steps(positions, -1, outer, inner)
-            table_strides = tuple(_strides(table, None, -2, 0 if rotation.axes else None) for table in tables)
-            self._axes = self._axes if tables else positions.shape[-1]
-        else:
-            position_strides = [0, 0, 0]
-            table_strides = tuple(_strides(self._aligned(table, 1), outer, inner, -2) for table in tables)
-        sizes = self.tokens, self.inner_size
-        row_count = tables[0].shape[-2] if tables else 0
-        self._shared = (table_strides, row_count, *position_strides, *sizes, rotation.amplitude, rotation.sin_scale)
-
-    def _aligned(self, source: torch.Tensor, trailing: int) -> torch.Tensor:
-        """With the token dimensions numbered as in x, and the axes after them."""
-        aligned = _layouts.align_positions(source, self._layout, bool(self._rotation.axes), trailing)
-        return aligned.movedim(0, len(self._layout) - 1)
-
-    def arguments(self, *groups: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        """The strides of each group of tensors, then the arguments from `table_strides` to `sin_scale`."""
-        strides = (tuple(_strides(x, *self._dims, self._head_dim) for x in group) for group in groups)
-        return *strides, *self._shared
-
-    def form(self, members: Sequence[torch.Tensor], tuning: Tuning, inplace: bool = False) -> Form:
-        sizes = [(x.shape[self._head_dim], x.shape[-1]) for x in members]
-        itemsize = max(x.itemsize for x in members)
-        return choose_form(sizes, itemsize, self._rotation, self._axes, self._per_channel, inplace, tuning)
+    def over(self, *tensors: torch.Tensor) -> tuple[Strided, ...]:
+        return tuple(strided(x, self.outer, self.inner, self._head_dim) for x in tensors)
 
 
-def _steps(tensor: torch.Tensor, *dims: int | None) -> list[int]:
-    return [0 if dim is None or tensor.shape[dim] == 1 else tensor.stride(dim) for dim in dims]
+def hidden(length: int) -> int:
+    """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16. This is always the latter."""
+    return length << 4
 
 
-def _strides(tensor: torch.Tensor, *dims: int | None) -> tuple[int, ...]:
-    return *(step * tensor.itemsize for step in _steps(tensor, *dims)), tensor.stride(-1)
+@triton.jit
+def revealed(length: tl.tensor) -> tl.tensor:
+    return length >> 4
 
 
 @triton.jit
@@ -108,9 +93,8 @@ def locate_by_head(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) ->
 
 
 @triton.jit
-def in_elements(base: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """In bytes, Triton's test for multiples of 16 is exactly the test for 16-byte accesses."""
-    return stride // (base.dtype.element_ty.primitive_bitwidth // 8)
+def in_elements(x: tl.tuple, stride: tl.tensor) -> tl.tensor:
+    return stride // (x.data.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
@@ -119,10 +103,17 @@ def offsets(tokens: tl.tuple, outer_step: tl.tensor, inner_step: tl.tensor) -> t
 
 
 @triton.jit
-def heads(base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor) -> tl.tuple:
-    """Pointers to the first channel of each head, and the step to the next channel."""
-    token = offsets(tokens, in_elements(base, strides[0]), in_elements(base, strides[1]))
-    return base + (token[:, None, None] + head.to(tl.int64) * in_elements(base, strides[2])), strides[3]
+def heads(x: tl.tuple, tokens: tl.tuple, head: tl.tensor) -> tl.tuple:
+    """Pointers to the first channel of each head of a `Strided`, and the step to the next channel."""
+    token = offsets(tokens, in_elements(x, x.outer), in_elements(x, x.inner))
+    return x.data + (token[:, None, None] + head.to(tl.int64) * in_elements(x, x.head)), x.channel
+
+
+@triton.jit
+def block_heads(block: tl.tensor, tokens: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """The heads of one of a tile's blocks, and which of them exist, as `[tokens, heads, 1]`."""
+    head = (block - TILE.first_block) * TILE.block_heads + tl.arange(0, TILE.block_heads)[None, :, None]
+    return head, tokens[2][:, None, None] & (head < TILE.heads)
 
 
 @triton.jit
@@ -146,39 +137,3 @@ def copy(
     """`firsts` holds the first channel of the source and of the target."""
     for done in range(0, COUNT, BLOCK):
         store(target, live, firsts[1] + done, COUNT - done, load(source, live, firsts[0] + done, COUNT - done, BLOCK))
-
-
-@triton.jit
-def load_pairs(
-    heads: tl.tuple,
-    live: tl.tensor,
-    first: tl.tensor,
-    ADJACENT: tl.constexpr,
-    FORM: tl.constexpr,
-    other: tl.tensor = None,
-) -> tl.tuple:
-    if ADJACENT:
-        both = load(heads, live, first, 2 * FORM.pairs, 2 * FORM.block_pairs, other)
-        u, v = tl.split(tl.reshape(both, both.shape[0], both.shape[1], FORM.block_pairs, 2))
-    else:
-        u = load(heads, live, first, FORM.pairs, FORM.block_pairs, other)
-        v = load(heads, live, first + FORM.pairs, FORM.pairs, FORM.block_pairs, other)
-    return u, v
-
-
-@triton.jit
-def store_pairs(
-    heads: tl.tuple, live: tl.tensor, first: tl.tensor, pairs: tl.tuple, ADJACENT: tl.constexpr, FORM: tl.constexpr
-) -> None:
-    u, v = pairs
-    if ADJACENT:
-        store(heads, live, first, 2 * FORM.pairs, tl.interleave(u, v))
-    elif FORM.joined:
-        both = tl.reshape(tl.permute(tl.join(u, v), 0, 1, 3, 2), u.shape[0], u.shape[1], 2 * FORM.block_pairs)
-        index = tl.arange(0, 2 * FORM.block_pairs)[None, None, :]
-        half, pair = index // FORM.block_pairs, index % FORM.block_pairs
-        channel = first + half * FORM.pairs + pair
-        tl.store(heads[0] + channel.to(tl.int64) * heads[1], both, live & (pair < FORM.pairs))
-    else:
-        store(heads, live, first, FORM.pairs, u)
-        store(heads, live, first + FORM.pairs, FORM.pairs, v)

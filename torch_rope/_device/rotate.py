@@ -1,82 +1,9 @@
-"""Angles and the rotation of a pair, as device functions."""
-
-import math
+"""The rotation of a pair, and where a head's pairs lie."""
 
 import triton
 import triton.language as tl
 
-from shared_specs._rotation import POSITION_LIMIT, turns
-from torch_rope._device import intrinsics
-from torch_rope._runtime import frequencies as _tables
-
-_LIMIT = tl.constexpr(POSITION_LIMIT)
-_RADIANS_PER_PHASE = tl.constexpr(math.tau / 2**32)
-_TURNS_PER_RADIAN = tl.constexpr(turns(1.0))
-_RADIANS_PER_RATE = tl.constexpr(_tables.RADIANS_PER_RATE)
-_TURNS, _RATES, _AXES = tl.constexpr(_tables.TURNS), tl.constexpr(_tables.RATES), tl.constexpr(_tables.AXES)
-
-
-@triton.jit
-def _split(position: tl.tensor) -> tl.tuple:
-    """The int32 whole part, and the float32 remainder: NaN if the position is out of range."""
-    if position.dtype.is_floating():
-        valid = tl.abs(position) < 2147483648.0
-        position = tl.where(valid, position, 0.0)
-        whole = position.to(tl.int32)
-        fraction = (position - whole.to(position.dtype)).to(tl.float32)
-    else:
-        wide = position.to(tl.int64)
-        valid = (wide < _LIMIT) & (wide > (-1 if position.dtype.is_int_unsigned() else -_LIMIT))
-        whole = wide.to(tl.int32)
-        fraction = 0.0
-    return whole, tl.where(valid, fraction, float("nan"))
-
-
-@triton.jit
-def _cos_sin(whole: tl.tensor, turns: tl.tensor, radians: tl.tensor) -> tl.tuple:
-    """Of `whole * turns`, in 64-bit fractions of a turn, plus `radians`."""
-    # The product wraps by whole turns, and its top 32 bits are an angle in [-pi, pi).
-    phase = whole.to(tl.int64) * turns
-    return intrinsics.cos_sin((phase >> 32).to(tl.int32).to(tl.float32) * _RADIANS_PER_PHASE + radians)
-
-
-@triton.jit
-def cos_sin_of(angle: tl.tensor) -> tl.tuple:
-    whole, fraction = _split(angle)
-    return _cos_sin(whole, tl.full([], _TURNS_PER_RADIAN, tl.int64), fraction)
-
-
-@triton.jit
-def pair_axes(table: tl.tensor, pair: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
-    return tl.load(table + pair + _AXES * PAIRS, pair < PAIRS, other=0).to(tl.int32)
-
-
-@triton.jit
-def cos_sin(
-    positions: tl.tensor,
-    axis_stride: tl.tensor,
-    live: tl.tensor,
-    table: tl.tensor,
-    pair: tl.tensor,
-    PAIRS: tl.constexpr,
-    AXES: tl.constexpr,
-) -> tl.tuple:
-    """`positions` points at each token's position on axis 0, and broadcasts against the indices in `pair`."""
-    column = table + pair
-    whole, fraction = _split(tl.load(positions, live, other=0))
-    if AXES > 1:
-        axis = pair_axes(table, pair, PAIRS)
-        for other in tl.static_range(1, AXES):
-            other_whole, other_fraction = _split(tl.load(positions + other * axis_stride, live, other=0))
-            whole = tl.where(axis == other, other_whole, whole)
-            fraction = tl.where(axis == other, other_fraction, fraction)
-    if positions.dtype.element_ty.is_floating():
-        fraction *= tl.load(column + _RATES * PAIRS, pair < PAIRS, other=0).to(tl.float32) * _RADIANS_PER_RATE
-    turns = tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0)
-    if pair.shape[0] == 1 and positions.shape[0] >= 4:
-        # A dimension that is added anew passes on no layout. In this one's, each thread would take every token.
-        turns = tl.reshape(turns, turns.shape[1])[None, :]
-    return _cos_sin(whole, turns, fraction)
+from torch_rope._device import indexing, intrinsics
 
 
 @triton.jit
@@ -85,3 +12,39 @@ def rotate_pairs(u: tl.tensor, v: tl.tensor, factors: tl.tuple) -> tl.tuple:
     dtype: tl.constexpr = u.dtype
     u, v = u.to(tl.float32), v.to(tl.float32)
     return intrinsics.narrow(u * cos_u - v * sin_u, dtype), intrinsics.narrow(v * cos_v + u * sin_v, dtype)
+
+
+@triton.jit
+def load_pairs(
+    heads: tl.tuple,
+    live: tl.tensor,
+    first: tl.tensor,
+    ADJACENT: tl.constexpr,
+    FORM: tl.constexpr,
+    other: tl.tensor = None,
+) -> tl.tuple:
+    if ADJACENT:
+        both = indexing.load(heads, live, first, 2 * FORM.pairs, 2 * FORM.block_pairs, other)
+        u, v = tl.split(tl.reshape(both, both.shape[0], both.shape[1], FORM.block_pairs, 2))
+    else:
+        u = indexing.load(heads, live, first, FORM.pairs, FORM.block_pairs, other)
+        v = indexing.load(heads, live, first + FORM.pairs, FORM.pairs, FORM.block_pairs, other)
+    return u, v
+
+
+@triton.jit
+def store_pairs(
+    heads: tl.tuple, live: tl.tensor, first: tl.tensor, pairs: tl.tuple, ADJACENT: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    u, v = pairs
+    if ADJACENT:
+        indexing.store(heads, live, first, 2 * FORM.pairs, tl.interleave(u, v))
+    elif FORM.joined:
+        both = tl.reshape(tl.permute(tl.join(u, v), 0, 1, 3, 2), u.shape[0], u.shape[1], 2 * FORM.block_pairs)
+        index = tl.arange(0, 2 * FORM.block_pairs)[None, None, :]
+        half, pair = index // FORM.block_pairs, index % FORM.block_pairs
+        channel = first + half * FORM.pairs + pair
+        tl.store(heads[0] + channel.to(tl.int64) * heads[1], both, live & (pair < FORM.pairs))
+    else:
+        indexing.store(heads, live, first, FORM.pairs, u)
+        indexing.store(heads, live, first + FORM.pairs, FORM.pairs, v)

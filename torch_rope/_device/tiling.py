@@ -1,17 +1,12 @@
-"""How the kernels cut tensors into blocks."""
+"""How a kernel cuts heads into blocks."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shared_specs._rotation import Rotation
+import torch
 
-MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
-MAX_NORM_WIDTH = 8192  # The norm holds whole heads.
-MAX_PAIRS_IN_32_BITS = 2**30  # of one head. Such a count may run a sequence past the end.
-MAX_VECTORS = 2**31  # Threads count their first vectors in 32 bits.
-MAX_VECTOR_HEADS = 16  # More would not fit a thread's registers.
-PRODUCT_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
+from shared_specs._rotation import Rotation
+from torch_rope._runtime.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -27,46 +22,6 @@ class Tuning:
     least_bytes: int = 0  # that a program moves on average, if larger blocks can make it so
     joins: bool = False  # whether a store may take both halves of a head, which mostly slows the norm
     by_head: bool = False  # whether the rotation finishes some heads' tokens before it goes to the next heads
-    vector_heads: int = 4  # the heads that a block of vectors aims for, though it has one of each member
-    vector_warps: int = 2
-
-
-@dataclass(frozen=True)
-class Product:
-    """A tile of a matrix product."""
-
-    rows: int = 128
-    columns: int = 256
-    depth: int = 64
-    warps: int = 8
-    stages: int = 3
-    band: int = 16  # tiles
-
-
-@dataclass(frozen=True)
-class Skinny:
-    """A block of the streams, in a product with mHC's few logits."""
-
-    tokens: int
-    width: int
-    warps: int
-    stages: int
-    per_processor: int  # programs
-
-
-# On an H200, small blocks ran no faster than 1.5 programs a nanosecond, in which a copy moves about 2,100 bytes.
-ROTATION = Tuning(least_bytes=1400, joins=True)
-ROTATION_BY_HEAD = replace(ROTATION, max_heads=2, by_head=True)
-NORM = Tuning(max_kept=MAX_NORM_WIDTH)
-NORM_BACKWARD = Tuning(max_kept=MAX_NORM_WIDTH, steps=16, stages=3)
-SPLIT = Tuning()
-PRODUCT = Product()
-STREAMS = Tuning(warps=4)
-STREAM_DOTS = Tuning(warps=4, stages=3)
-SINKHORN_ENTRIES = 128
-MHC_PROJECT = Skinny(128, 64, 4, 4, 2)
-MHC_PROJECT_BACKWARD = Skinny(32, 128, 4, 2, 4)
-MHC_BLOCK_BACKWARD = Skinny(32, 64, 4, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -113,28 +68,19 @@ class Form:
         """How many runs of `block_tokens * steps` it takes to cover `tokens`."""
         return -(-tokens // (self.block_tokens * self.steps))
 
-    def programs(self, tokens: int, inner_size: int) -> int:
-        """The rotation's grid."""
-        if self.vectors > 1:
-            return self.runs(tokens * self.blocks * self.vectors)
-        span = self.runs(inner_size) if self.by_head else 1
-        return -(-self.runs(tokens) // span) * span * self.blocks
-
 
 def power_above(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
 def choose_form(
-    members: Sequence[tuple[int, int]],
-    itemsize: int,
-    rotation: Rotation,
-    axes: int,
-    per_channel: bool,
-    inplace: bool,
-    tuning: Tuning,
+    xs: Sequence[torch.Tensor], layout: str, sources: Sources, rotation: Rotation, tuning: Tuning, inplace: bool = False
 ) -> Form:
-    """`members` holds the heads and width of each. Block sizes are powers of two."""
+    """Block sizes are powers of two."""
+    members, itemsize = [(x.shape[layout.index("h")], x.shape[-1]) for x in xs], max(x.itemsize for x in xs)
+    is_text = sources.positions is not None and sources.positions.ndim == 1
+    axes = 1 if is_text else max(rotation.axes, default=0) + 1
+    per_channel = any(table.shape[-1] > rotation.pairs for table in sources.tables)
     block_pairs = power_above(rotation.pairs)
     moved = 2 * rotation.pairs if inplace else max(width for _, width in members)
     rows = max(1, tuning.block_bytes // (power_above(moved) * itemsize))
@@ -165,7 +111,7 @@ def choose_form(
     if block_tokens * per_token < blocks * least_bytes:
         # More heads share their cos and sin, where more tokens would each need their own.
         larger = replace(tuning, block_bytes=2 * tuning.block_bytes, max_heads=2 * tuning.max_heads, least_bytes=0)
-        return choose_form(members, itemsize, rotation, axes, per_channel, inplace, larger)
+        return choose_form(xs, layout, sources, rotation, larger, inplace)
     return Form(
         tuple(tiles),
         rotation.pairs,
@@ -187,31 +133,3 @@ def choose_form(
         stages=tuning.stages if rows > 1 else 1,  # Wide heads would not fit in shared memory.
         by_head=tuning.by_head,
     )
-
-
-def wants_vectors(form: Form) -> bool:
-    """Whole heads idle threads unless their width is a power of two. Only full blocks of one token can afford that."""
-    most = max(tile.block_heads for tile in form.tiles)
-    full = form.block_tokens == 1 and not any(tile.heads % max(tile.block_heads, most // 2) for tile in form.tiles)
-    return form.pairs < form.block_pairs and (form.by_head or not full)
-
-
-def in_vectors(form: Form, tokens: int, itemsize: int, tuning: Tuning) -> Form:
-    """Cuts heads into vectors of 16 bytes, if `vectors` can do the job."""
-    vectors, rest = divmod(2 * form.pairs * itemsize, 16)
-    plain = not (form.inplace or form.tables or any(tile.kept for tile in form.tiles))
-    if rest or not plain or not form.blocks:
-        return form
-    shares = max(1, sum(tile.heads for tile in form.tiles) // tuning.vector_heads)
-    tiles = tuple(replace(tile, block_heads=-(-tile.heads // shares)) for tile in form.tiles)
-    blocks = max(-(-tile.heads // tile.block_heads) for tile in tiles if tile.heads)
-    tiles = tuple(replace(tile, first_block=0, end_block=blocks) for tile in tiles)
-    heads = sum(tile.block_heads for tile in tiles)
-    if heads > MAX_VECTOR_HEADS or tokens * blocks * vectors > MAX_VECTORS:
-        return form
-    # A lone head has no other to share its angles with, so its two halves do.
-    if heads == 1 and not form.writes_adjacent:
-        vectors = form.pairs // math.gcd(form.pairs, 16 // itemsize)
-    size = 32 * tuning.vector_warps * (1 if heads > 2 else 2)
-    form = replace(form, tiles=tiles, blocks=blocks, block_tokens=size, warps=tuning.vector_warps)
-    return replace(form, vectors=vectors, in_pairs=heads == 1 or form.writes_adjacent)

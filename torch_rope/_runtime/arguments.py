@@ -1,55 +1,86 @@
-"""Checks a call's tensors, and returns its members and sources. Positions or rows from the host stay there."""
+"""From a call's arguments to checked tensors and `Sources`."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from shared_specs import _checks
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
-from torch_rope._runtime import host as _host
+from torch_rope._runtime.sources import Sources
 
-_Checked = tuple[tuple[torch.Tensor, ...], tuple[Any, ...]]
-
-
-def with_positions(x: Any, spec: RopeSpec, positions: Any, layout: str) -> _Checked:
-    xs = _members(x, {"positions": positions})
-    positions = _host.checked(positions, rotate_rules.host_positions, xs[0].device)
-    rotate_rules.check_call(xs, spec, positions, layout)
-    return xs, (positions,)
+_TYPES = (torch.Tensor,), "a torch.Tensor"
 
 
-def with_tables(x: Any, tables: tuple[Any, ...], rows: Any, rotary_dim: int, axis_count: int, layout: str) -> _Checked:
-    sources = dict(zip(table_rules.NAMES[len(tables)], (*tables, rows), strict=True))
-    xs = _members(x, sources)
-    for name, table in sources.items():
-        if name != "rows" and not isinstance(table, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(table).__name__}")
-    if rows is not None:
-        rows = _host.checked(rows, lambda values: table_rules.host_rows(values, tables[0]), xs[0].device)
-    table_rules.check_call(xs, tables, rows, rotary_dim, axis_count, layout)
-    return xs, tables if rows is None else (*tables, rows)
-
-
-def _members(x: Any, sources: dict[str, Any]) -> tuple[torch.Tensor, ...]:
-    xs = _checks.unpack(x, (torch.Tensor,), "a torch.Tensor")
-    _check_placement([*[(f"x[{index}]", member) for index, member in enumerate(xs)], *sources.items()])
-    return xs
+def members(x: Any, name: str = "x") -> tuple[torch.Tensor, ...]:
+    """The tensors of an argument that may be one, or a tuple or list of them."""
+    found = _checks.unpack(x, *_TYPES, name)
+    _check_placement({f"{name}[{index}]": member for index, member in enumerate(found)})
+    return found
 
 
 def check_tensors(**named: Any) -> None:
-    _checks.check_arrays((torch.Tensor,), "a torch.Tensor", **named)
-    _check_placement(list(named.items()))
+    _checks.check_arrays(*_TYPES, **named)
+    _check_placement(named)
 
 
-def _check_placement(named: list[tuple[str, Any]]) -> None:
+def from_positions(xs: tuple[torch.Tensor, ...], spec: RopeSpec, positions: Any, layout: str) -> Sources:
+    positions = readable(xs[0], "positions", positions, rotate_rules.host_positions)
+    rotate_rules.check_call(xs, spec, positions, layout)
+    return Sources(positions=beside(xs[0], positions))
+
+
+def from_tables(
+    xs: tuple[torch.Tensor, ...], tables: dict[str, Any], rows: Any, rotary_dim: int, axis_count: int, layout: str
+) -> Sources:
+    check_tensors(x=xs[0], **tables)
+    found = list(tables.values())
+    if rows is not None:
+        rows = readable(xs[0], "rows", rows, lambda values: table_rules.host_rows(values, found[0]))
+    table_rules.check_call(xs, found, rows, rotary_dim, axis_count, layout)
+    return Sources(**tables, rows=None if rows is None else beside(xs[0], rows))
+
+
+def readable(x: torch.Tensor, name: str, values: Any, check: Callable[[Any], Any]) -> Any:
+    """Positions or rows as they are if they are a tensor, and otherwise as the array that `check` makes of them."""
+    if isinstance(values, torch.Tensor):
+        _check_placement({"x": x, name: values})
+        return values
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo cannot branch on values, so here one out of range gives NaN, as it does in a tensor.
+        return torch.from_numpy(np.asarray(values)).to(x.device)
+    return check(values)
+
+
+def beside(x: torch.Tensor, values: Any) -> torch.Tensor:
+    """What `readable` gave, as a tensor on the device of `x` that takes no gradient."""
+    if not isinstance(values, torch.Tensor):
+        return to_device(values, x.device)
+    return values.detach() if values.requires_grad else values
+
+
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
+    """Copies a NumPy array or a tuple of ints without waiting for the device."""
+    if isinstance(values, tuple):
+        host = torch.tensor(values, dtype=torch.int64, device="cpu")
+    else:
+        host = torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return host.to(device)
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph cannot replay values from the host; pass them as a tensor on the device")
+    return host.to(device, non_blocking=True)
+
+
+def _check_placement(named: dict[str, torch.Tensor]) -> None:
     """Every tensor must be dense, and on the device of the first."""
-    first, device = named[0][0].removesuffix("[0]"), named[0][1].device
-    for name, tensor in named:
-        if not isinstance(tensor, torch.Tensor):
-            continue
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device} and {first} on {device}; move them to one device")
+    first = next(iter(named))
+    for name, tensor in named.items():
+        if tensor.device != named[first].device:
+            place = f"{first.removesuffix('[0]')} on {named[first].device}"
+            raise ValueError(f"{name} is on {tensor.device} and {place}; move them to one device")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} is sparse or nested; pass a dense tensor, in layout='thd' if it is packed")

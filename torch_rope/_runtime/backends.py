@@ -1,15 +1,11 @@
-"""What keeps a call from the Triton kernels."""
+"""The backends, and which devices the Triton kernels run on."""
 
 import functools
 import importlib.util
-from collections.abc import Sequence
 
 import torch
 
 from shared_specs._backends import Obstacle
-from shared_specs._rotation import decode
-from torch_rope._device.tiling import MAX_ROTARY_DIM
-from torch_rope._runtime import compat as _compat
 
 KERNEL, PORTABLE = "triton", "torch"
 BACKENDS = ("auto", KERNEL, PORTABLE)
@@ -20,9 +16,9 @@ def device_obstacle(device: torch.device, named: bool) -> Obstacle | None:
     installed = importlib.util.find_spec("triton") is not None
     if device.type != "cuda":
         if device.type == "cpu" and named and installed:
-            from torch_rope._device.intrinsics import INTERPRETED
+            import triton
 
-            if INTERPRETED:
+            if triton.knobs.runtime.interpret:
                 return None
         hint = (
             " (set TRITON_INTERPRET=1 before Python starts to test it there)" if device.type == "cpu" and named else ""
@@ -47,25 +43,3 @@ def capability_obstacle(device: torch.device, major: int) -> Obstacle | None:
 @functools.cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
-def tables_need_gradients(sources: Sequence[torch.Tensor], key: str) -> bool:
-    """Under a transform there is no telling, since a tangent can hide inside any wrapper."""
-    tables = sources[: decode(key).tables]
-    if tables and _compat.transforms_active() and not _compat.only_functionalizing():
-        return True
-    return torch.is_grad_enabled() and any(table.requires_grad for table in tables)
-
-
-def obstacle(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, backend: str) -> Obstacle | None:
-    return device_obstacle(xs[0].device, backend == KERNEL) or tensor_obstacle(xs, sources, key)
-
-
-def tensor_obstacle(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str) -> Obstacle | None:
-    if torch.float64 in [x.dtype for x in xs]:
-        return Obstacle("the kernel does not compute in float64")
-    if 2 * decode(key).pairs > MAX_ROTARY_DIM:
-        return Obstacle(f"the kernel takes a rotary_dim of at most {MAX_ROTARY_DIM}")
-    if tables_need_gradients(sources, key):
-        return Obstacle("the kernel cannot differentiate a table, which requires grad or is under a transform")
-    return None

@@ -1,6 +1,8 @@
-"""Every private PyTorch API that the package uses. Each has a safe answer for the day it goes away."""
+"""Every private API of PyTorch and Triton that the package uses, with a safe answer where one can go away."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ def _find(path: str, fallback: Any) -> Any:
     return fallback if found is None else found
 
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+current_device = _find("_cuda_getDevice", torch.cuda.current_device)
 current_stream = _find("_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 is_legacy_batched = _find("_functorch.is_legacy_batchedtensor", lambda _: False)
 _dispatch_modes = _find("_len_torch_dispatch_stack", lambda: 1)
@@ -21,9 +25,11 @@ func_transforms = _find("_are_functorch_transforms_active", lambda: True)
 _transform_stack = _find("_functorch.get_interpreter_stack", lambda: None)
 _saved_tensor_hooks = _find("_autograd._top_saved_tensors_default_hooks", lambda _: True)
 _mode = _find("_get_dispatch_mode", lambda _: True)
+_is_jit_tracing = _find("_is_tracing", torch.jit.is_tracing)
+_empty_on_gpu = _find("_dynamo.guards._empty_strided_cuda", None)
 _FAKE = _find("_TorchDispatchModeKey.FAKE", None)
 _modules: Any = torch.nn.modules.module
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _forward_mode() -> bool:
@@ -35,36 +41,65 @@ def transforms_active() -> bool:
     return func_transforms() or _forward_mode()
 
 
-def only_functionalizing() -> bool:
-    """Whether the only transform is `functionalize`, which follows operators but not `autograd.Function`."""
-    return {layer.key().name for layer in _transform_stack() or ()} == {"Functionalize"} and not _forward_mode()
+def is_transformed() -> bool:
+    """The same, but for `functionalize` alone, which follows operators and not `autograd.Function`."""
+    if _forward_mode():
+        return True
+    return func_transforms() and {layer.key().name for layer in _transform_stack() or ()} != {"Functionalize"}
 
 
-def address(tensor: Any) -> int:
-    """Where an ordinary tensor's values are, and otherwise 0: for subclasses, wrappers, meta and implicit zeros."""
-    try:
-        return tensor.data_ptr() if type(tensor) in _PLAIN else 0
-    except RuntimeError:
-        return 0
+def _is_traced() -> bool:
+    return bool(_dispatch_modes() or func_transforms() or _is_jit_tracing())
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a transform expects to see every operation."""
+    return _is_traced() or _forward_mode()
 
 
 def has_addresses(tensors: Iterable[torch.Tensor]) -> bool:
-    return all(address(tensor) or (type(tensor) in _PLAIN and not tensor.numel()) for tensor in tensors)
-
-
-def is_traced() -> bool:
-    """Whether a tracer, a mode or a transform expects to see every operation."""
-    return bool(_dispatch_modes() or func_transforms() or torch.jit.is_tracing())
+    """False for subclasses, wrappers, meta tensors and implicit zeros."""
+    try:
+        return all(type(tensor) in PLAIN and (tensor.data_ptr() or not tensor.numel()) for tensor in tensors)
+    except RuntimeError:
+        return False
 
 
 def has_memory(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether a kernel can be launched directly on these tensors."""
-    return not is_traced() and has_addresses(tensors)
+    """Whether a kernel can be launched on these now. The memory of a lazily negated tensor holds other values."""
+    return not _is_traced() and has_addresses(tensors) and not any(tensor.is_neg() for tensor in tensors)
+
+
+def allocator(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """To be called while `device` is current. Inductor's way takes half as long as `torch.empty`."""
+    if device.type == "cuda" and _empty_on_gpu is not None:
+        return functools.partial(_empty_on_gpu, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def starter(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None]:
+    """Launches a compiled Triton kernel on a stream, as Inductor does. Only a profiler needs Triton's longer way."""
+    from triton.knobs import runtime
+
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def start(stream: int, arguments: tuple[Any, ...]) -> None:
+        if getattr(runtime.launch_enter_hook, "calls", True) or getattr(runtime.launch_exit_hook, "calls", True):
+            compiled[programs, 1, 1](*arguments, stream=stream)
+        else:
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
+    return start
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def is_faked(tensor: torch.Tensor) -> bool:
     """Whether this tensor, or one made now, stands in for a real one."""
-    if type(tensor) not in _PLAIN or tensor.is_meta or torch.compiler.is_compiling():
+    if type(tensor) not in PLAIN or tensor.is_meta or torch.compiler.is_compiling():
         return True
     return bool(_dispatch_modes()) and (_FAKE is None or _mode(_FAKE) is not None)
 

@@ -3,13 +3,14 @@
 import functools
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
 
 from shared_specs._rotation import decode
-from torch_rope._runtime import compat as _compat
+from torch_rope._runtime import compat
 
 # The rows: 64-bit fractions of a turn per position, radians per position in fixed point, and position axes.
 TURNS, RATES, AXES = range(3)
@@ -71,9 +72,19 @@ def _pinned(key: str) -> torch.Tensor:
     return build(key, "cpu").pin_memory()
 
 
-def lookup(key: str, device: torch.device, stream: int | None = None) -> torch.Tensor:
-    """The table, ready to be read on the current stream. A caller that knows that `stream` can pass it."""
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def lookup(key: str, device: torch.device) -> torch.Tensor:
+    """The table, ready to be read on the current stream."""
+    return reader(key, device)()
+
+
+def reader(key: str, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`lookup`, for a caller that will ask often."""
+    return functools.partial(_lookup, key, device, device.index if device.type == "cuda" else None)
+
+
+def _lookup(key: str, device: torch.device, gpu: int | None) -> torch.Tensor:
+    stream = None if gpu is None else compat.current_stream(gpu)
+    capturing = stream and torch.cuda.is_current_stream_capturing()  # The default stream, 0, cannot capture.
     entry = _entries.get((key, device))
     if entry is None:
         if capturing:  # Nothing can run now, so the copy becomes part of the graph.
@@ -85,9 +96,7 @@ def lookup(key: str, device: torch.device, stream: int | None = None) -> torch.T
                 _entries.popitem(last=False)
     if capturing:
         _captured[id(entry.table)] = entry.table
-    elif device.type == "cuda":
-        stream = _compat.current_stream(device.index) if stream is None else stream
-        if stream not in entry.streams:
-            entry.table.record_stream(torch.cuda.current_stream(device))
-            entry.streams.add(stream)
+    elif stream is not None and stream not in entry.streams:
+        entry.table.record_stream(torch.cuda.current_stream(device))
+        entry.streams.add(stream)
     return entry.table

@@ -1,105 +1,185 @@
-"""Launching a kernel with little work on the host.
+"""A plan of launches: worked out once from the tensors' geometry, and then run with little work on the host."""
 
-A kernel's first arguments are its inputs and its outputs, as tuples. If it rotates, the sources of its angles and the
-rotation's constants follow. Its plan works out all the others from the tensors' geometry, once.
-"""
-
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import frequencies as _tables
+from torch_rope._runtime import compat, frequencies
 
-# A tensor's shape, strides and dtype, and whether its address is a multiple of 16.
-_Geometry = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]
-Tensors = Sequence[torch.Tensor]
+_Tensors = Sequence[torch.Tensor]
 
 _MAX_PROGRAMS = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    """A kernel argument that needs more than an address, and so is made from the real tensor at every launch."""
+
+    tensor: torch.Tensor
+    describe: Callable[[torch.Tensor], Any]
+
+
+class Plan:
+    """Its tensors are stand-ins without memory. A step may take any view of one that starts where it does."""
+
+    def __init__(self, inputs: _Tensors) -> None:
+        self.device, self.tensors = inputs[0].device, list[torch.Tensor]()
+        self._gpu = inputs[0].get_device()
+        self._makers: list[Callable[[], torch.Tensor]] = []  # of the tensors after the inputs
+        self._results = 0
+        self._steps: list[Callable[[_Tensors, Sequence[int], int], Any]] = []
+        for each in inputs:
+            self._stand_in(each.shape, each.stride(), each.dtype)
+        self._misaligned = {slot for slot, each in enumerate(inputs) if each.data_ptr() % 16}
+
+    def _stand_in(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+        return self.tensors[-1]
+
+    def _allocated(self, like: torch.Tensor) -> torch.Tensor:
+        geometry = tuple(like.shape), like.stride(), like.dtype
+        self._makers.append(compat.allocator(*geometry, self.device))
+        return self._stand_in(*geometry)
+
+    def result(self, like: torch.Tensor) -> torch.Tensor:
+        """Results come before any other tensor that the plan makes."""
+        self._results += 1
+        return self._allocated(like)
+
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return self._allocated(torch.empty(shape, dtype=dtype, device="meta"))
+
+    def frequencies(self, key: str, pairs: int) -> torch.Tensor:
+        self._makers.append(frequencies.reader(key, self.device))
+        return self._stand_in((3, pairs), (pairs, 1), torch.int64)
+
+    def is_aligned(self, x: torch.Tensor) -> bool:
+        return self._slot(x) not in self._misaligned
+
+    def contiguous(self, x: torch.Tensor) -> torch.Tensor:
+        return x if x.is_contiguous() else self.copy(x)
+
+    def copy(self, x: torch.Tensor) -> torch.Tensor:
+        """It is contiguous, and aligned to 16 bytes."""
+        self.call(torch.Tensor.copy_, copy := self.scratch(*x.shape, dtype=x.dtype), x)
+        return copy
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """A step in plain torch."""
+        bind = self._binder(arguments)
+
+        @torch.no_grad()
+        def step(tensors: _Tensors, *_: Any) -> None:
+            function(*bind(tensors))
+
+        self._steps.append(step)
+
+    def launch(self, kernel: Any, programs: int, **named: Any) -> None:
+        """`named` holds all the kernel's arguments, and options for Triton's compiler."""
+        if programs > _MAX_PROGRAMS:
+            raise ValueError("the call needs more than 2**31 thread blocks; make it in parts")
+        if programs:
+            arguments = tuple([_constant(named.pop(name)) for name in kernel.arg_names])
+            assembler = functools.partial(_assembler, arguments, self._slot)
+            plain = not any(isinstance(each, Described) for each in arguments)
+            self._steps.append(Launch(kernel, programs, named, self._binder(arguments), assembler if plain else None))
+
+    def _slot(self, x: torch.Tensor) -> int:
+        for slot, each in enumerate(self.tensors):
+            if each.untyped_storage() is x.untyped_storage() and not x.storage_offset():
+                return slot
+        raise AssertionError("a step was given a tensor that is not the plan's, or a view that starts inside one")
+
+    def _binder(self, value: Any) -> Callable[[_Tensors], Any]:
+        """What makes `value` with real tensors in place of the stand-ins."""
+        if isinstance(value, torch.Tensor):
+            slot = self._slot(value)
+            return lambda tensors: tensors[slot].detach().as_strided(value.shape, value.stride()).view(value.dtype)
+        if isinstance(value, Described):
+            bind = self._binder(value.tensor)
+            return lambda tensors: value.describe(bind(tensors))
+        if isinstance(value, tuple):
+            build, binders = getattr(value, "_make", tuple), list(map(self._binder, value))
+            return lambda tensors: build([bind(tensors) for bind in binders])
+        return lambda _: value
+
+    def __call__(self, inputs: _Tensors, addresses: Sequence[int]) -> list[torch.Tensor]:
+        """Runs the steps on tensors that start at `addresses`, and returns the results."""
+        stream = 0
+        if self._gpu >= 0:
+            if self._gpu != compat.current_device():
+                with torch.cuda.device(self._gpu):
+                    return self(inputs, addresses)
+            stream = compat.current_stream(self._gpu)
+        made = [make() for make in self._makers]
+        tensors, addresses = [*inputs, *made], [*addresses, *map(torch.Tensor.data_ptr, made)]
+        for step in self._steps:
+            step(tensors, addresses, stream)
+        return made[: self._results]
+
+
+@dataclasses.dataclass
+class Launch:
+    """Triton's own dispatch outlasts a small kernel, so only the first launch goes through it."""
+
+    kernel: Any
+    programs: int
+    options: dict[str, int]
+    bind: Callable[[_Tensors], tuple[Any, ...]]
+    assembler: Callable[[int], Callable[[Sequence[int]], tuple[Any, ...]]] | None
+    _compiled: tuple[Callable[[int, tuple[Any, ...]], None], Any] | None = None
+
+    def __call__(self, tensors: _Tensors, addresses: Sequence[int], stream: int) -> None:
+        if self._compiled is not None:
+            start, assemble = self._compiled
+            start(stream, assemble(addresses) if assemble else self.bind(tensors))
+        # The interpreter compiles nothing.
+        elif (compiled := self.kernel[self.programs, 1, 1](*self.bind(tensors), **self.options)) is not None:
+            self._compiled = compat.starter(compiled, self.programs), self.assembler and self.assembler(len(tensors))
+
+
+def _assembler(
+    arguments: tuple[Any, ...], slot_of: Callable[[torch.Tensor], int], slots: int
+) -> Callable[[Sequence[int]], tuple[Any, ...]]:
+    """What makes `arguments` from the tensors' addresses. Each tuple is picked from one list, and then joins it."""
+    rest: list[Any] = []
+    pickers: list[tuple[int, Callable[[list[Any]], Any]]] = []
+
+    def place(value: Any) -> int:
+        if isinstance(value, torch.Tensor):
+            return slot_of(value)
+        if isinstance(value, tuple) and value:
+            first, *others = map(place, value)
+            pickers.append(
+                (slots + len(rest), operator.itemgetter(first, *others) if others else lambda it: (it[first],))
+            )
+        rest.append(value)
+        return slots + len(rest) - 1
+
+    def assemble(addresses: Sequence[int]) -> tuple[Any, ...]:
+        values: list[Any] = [*addresses, *rest]
+        for at, pick in pickers:
+            values[at] = pick(values)
+        return values[-1]
+
+    place(arguments)
+    return assemble
 
 
 class _Constant(dict[str, Any]):
     """A frozen dataclass's fields. If a program sets a compile hook, Triton writes each constant as JSON."""
 
     def __init__(self, fields: Any) -> None:
-        super().__init__(asdict(fields))
+        super().__init__(dataclasses.asdict(fields))
         vars(self).update(vars(fields))
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(repr(self))
 
 
-@dataclass
-class Launcher:
-    """A kernel with every argument bound but its tensors."""
-
-    kernel: Any
-    programs: int
-    arguments: tuple[Any, ...]
-    options: dict[str, int]  # for Triton's compiler
-    key: str | None = None  # of the rotation
-    describe: Callable[[Tensors], tuple[Any, ...]] | None = None  # What it returns takes the place of the inputs.
-    _compiled: Any = None
-
-    def __post_init__(self) -> None:
-        if self.programs > _MAX_PROGRAMS:
-            raise ValueError("the call needs more than 2**31 thread blocks; make it in parts")
-        self.arguments = tuple([_Constant(each) if is_dataclass(each) else each for each in self.arguments])
-
-    def bind(self, ins: Tensors, outs: Tensors, sources: Tensors, stream: int | None) -> tuple[Any, ...]:
-        angles = () if self.key is None else (sources, _tables.lookup(self.key, outs[0].device, stream))
-        return *((ins,) if self.describe is None else self.describe(ins)), outs, *angles, *self.arguments
-
-    def __call__(self, ins: Tensors, outs: Tensors, sources: Tensors) -> None:
-        """Triton takes only tuples."""
-        if not self.programs:
-            return
-        stream = None
-        if ins[0].is_cuda:
-            if (device := ins[0].get_device()) != torch.cuda.current_device():
-                with torch.cuda.device(device):
-                    return self(ins, outs, sources)
-            stream = _compat.current_stream(device)
-        arguments = self.bind(ins, outs, sources, stream)
-        if self._compiled is not None:
-            self._compiled(*arguments, stream=stream)
-            return
-        # Triton's own dispatch takes longer than a decode step's kernel, so only the first call goes through it.
-        grid = (self.programs, 1, 1)
-        compiled = self.kernel[grid](*arguments, **self.options)
-        if compiled is not None:  # The interpreter compiles nothing.
-            self._compiled = compiled[grid]
-
-
-Plan = Callable[..., Launcher]  # of inputs, outputs and sources that have no memory, and then of settings
-
-
-def _geometries(tensors: Tensors) -> tuple[_Geometry, ...]:
-    return tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors])
-
-
-def resolved(tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    """torch can negate a tensor lazily, and then its memory holds the opposite values."""
-    return tuple([tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors])
-
-
-@functools.lru_cache(maxsize=4096)
-def _planned(plan: Plan, groups: Sequence[Sequence[_Geometry]], settings: Sequence[Hashable], device: int) -> Launcher:
-    """`device` is in the cache's key because a compiled kernel is loaded on one device."""
-    stand_ins = (
-        [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype, _ in group]
-        for group in groups
-    )
-    return plan(*stand_ins, *settings)
-
-
-def prepared(plan: Plan, ins: Tensors, outs: Tensors, sources: Tensors, *settings: Hashable) -> Launcher:
-    return _planned(plan, (_geometries(ins), _geometries(outs), _geometries(sources)), settings, ins[0].get_device())
-
-
-def run(plan: Plan, ins: Tensors, outs: Tensors, sources: Tensors, *settings: Hashable) -> None:
-    ins, outs, sources = resolved(ins), tuple(outs), resolved(sources)
-    prepared(plan, ins, outs, sources, *settings)(ins, outs, sources)
+def _constant(argument: Any) -> Any:
+    return _Constant(argument) if dataclasses.is_dataclass(argument) and type(argument) is not Described else argument

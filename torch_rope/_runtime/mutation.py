@@ -1,25 +1,21 @@
-"""`inplace=True`. Everything that can refuse the call does so before the first write."""
+"""When an op may overwrite its operands. Everything that can refuse the call does so before the first write."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from shared_specs._ops.tables import NAMES
-from shared_specs._rotation import decode
-from torch_rope._ops.rotate import op as _ops
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import overlap as _overlap
+from torch_rope._runtime import compat, overlap
+from torch_rope._runtime.op import Op, Tensors, by_name, flatten, is_tracked, overwritten
 
 
-def rotate(xs: Tensors, sources: Tensors, key: str, layout: str, backend: str) -> None:
-    rotation = decode(key)
-    use_kernel = _ops.uses_kernel(xs, sources, key, backend)
-    real = _compat.has_addresses((*xs, *sources))
-    _overlap.refuse(xs, dict(zip(NAMES[rotation.tables], sources, strict=False)), real)
-    if real and _is_read_only(xs):
+def refuse(op: Op[Any], given: Any) -> None:
+    refuse_overlap(op, given)
+    targets, real = overwritten(op, given), compat.has_addresses(flatten(given))
+    if not op.linear and is_tracked(flatten(given)):
+        raise ValueError(f"{op.name} has no derivative; call it under torch.no_grad(), or detach its arguments")
+    if real and _is_read_only(targets):
         raise ValueError("x was made in inference mode, so inplace=True cannot write to it outside; clone it first")
     # A compiler turns the write into a new value, so nothing that autograd saved can change.
     if _is_unwatched() and not torch.compiler.is_compiling():
@@ -27,64 +23,56 @@ def rotate(xs: Tensors, sources: Tensors, key: str, layout: str, backend: str) -
             "under non-reentrant checkpointing or other saved-tensor hooks, autograd cannot notice that "
             "inplace=True has overwritten a value that it needs; use inplace=False"
         )
-    tracked = [x for x in xs if x.requires_grad] if torch.is_grad_enabled() else []
-    if real and not _compat.transforms_active():
-        for x in tracked:
-            try:
-                _Overwritten.apply(x, None, key, layout)
-            except RuntimeError as error:
-                raise ValueError(f"autograd does not allow inplace=True on x, so use inplace=False: {error}") from error
-
-    direct = _compat.has_memory((*xs, *sources)) and not _compat.transforms_active()
-    if direct and use_kernel and not any(x.is_neg() for x in xs):
-        for x in tracked:
-            _Overwritten.apply(x, [source.detach() for source in sources], key, layout)
-        _ops.launch().rotate(xs, sources, key, layout, True)
-        torch.autograd.graph.increment_version([x for x in xs if not (tracked and x.requires_grad)])
-        return
-    windows = [(rotation.start(x.shape[-1]), 2 * rotation.pairs) for x in xs]
-    inner = [x.narrow(-1, *window) for x, window in zip(xs, windows, strict=True)]
-    if _dispatch.tables_need_gradients(sources, key):
-        inner = [x.clone() for x in inner]  # Those gradients need the values that are about to be overwritten.
-    for x, window, rotated in zip(xs, windows, _ops.rotate(inner, sources, key, layout, backend), strict=True):
-        x.narrow(-1, *window).copy_(rotated)
+    for x in targets if real and not compat.transforms_active() else ():
+        try:
+            if is_tracked([x]):
+                _Untouched.apply(x)
+        except RuntimeError as error:
+            raise ValueError(f"autograd does not allow inplace=True on x, so use inplace=False: {error}") from error
 
 
-def repeater(launcher: Callable[..., None], xs: Tensors, sources: Tensors) -> Callable[[Tensors, Tensors], bool]:
-    """For later calls with the same `_repeats.signature`. It does nothing, and says so, if `rotate` would refuse."""
-    overlap = _overlap.detector(xs, sources)
+def refuse_overlap(op: Op[Any], given: Any) -> None:
+    named, count = list(by_name(given).items()), len(overwritten(op, given))
+    real = compat.has_addresses(flatten(given))
+    for name, x in named[:count]:
+        if overlap.repeats_memory(x):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)} and strides {x.stride()}, so it is expanded or overlaps itself; "
+                "clone it, or use inplace=False"
+            )
+    for first, second in _pairs(count, len(named)):
+        if overlap.share_memory(named[first][1], named[second][1], real):
+            raise ValueError(
+                f"{named[first][0]} and {named[second][0]} overlap in memory; clone one, or use inplace=False"
+            )
 
-    def repeat(xs: Tensors, sources: Tensors) -> bool:
-        if _is_read_only(xs) or _is_unwatched() or overlap((*xs, *sources)):
-            return False
-        launcher(xs, xs, sources)
-        torch.autograd.graph.increment_version(xs)
-        return True
 
-    return repeat
+def permission(tensors: Tensors, count: int) -> Callable[[Tensors, Sequence[int]], bool]:
+    """Whether `refuse` would let the first `count` be overwritten, for untracked tensors of the same geometry."""
+    overlaps = overlap.detector(tensors, _pairs(count, len(tensors)))
+    return lambda tensors, addresses: not (_is_read_only(tensors[:count]) or _is_unwatched() or overlaps(addresses))
 
 
-def _is_read_only(xs: Tensors) -> bool:
-    return not torch.is_inference_mode_enabled() and any(x.is_inference() for x in xs)
+def _pairs(written: int, total: int) -> list[tuple[int, int]]:
+    return [(first, second) for first, second in itertools.combinations(range(total), 2) if first < written]
+
+
+def _is_read_only(targets: Tensors) -> bool:
+    return not torch.is_inference_mode_enabled() and any(x.is_inference() for x in targets)
 
 
 def _is_unwatched() -> bool:
-    return torch.is_grad_enabled() and _compat.saved_tensors_are_hooked()
+    return torch.is_grad_enabled() and compat.saved_tensors_are_hooked()
 
 
-class _Overwritten(torch.autograd.Function):
-    """Tells autograd that x is about to be rotated. Without sources it only asks whether that is allowed.
-
-    One function cannot mark two views, so each member gets its own and the launch follows them all.
-    """
+class _Untouched(torch.autograd.Function):
+    """Claims to overwrite `x`, to hear whether autograd allows it. It objects only once the write is done."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, sources: Tensors | None, key: str, layout: str) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(x)
-        if sources is not None:
-            _ops.save(ctx, sources, key, layout)
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _ops.backward(ctx, [grad])[0] if hasattr(ctx, "key") else grad, None, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad

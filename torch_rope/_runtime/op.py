@@ -1,195 +1,162 @@
-"""What the fused operations share: dispatch, autograd, and their place in compiled and exported programs.
+"""What an operation declares. The rest of the runtime derives autograd, compilation, sharding and the launch from it.
 
-An operation is a `Step`: a frozen dataclass of settings, whose methods take the tensors. Its backward pass is made of
-other steps and plain torch. Programs hold a step as text: its class's `name`, and its fields in order.
+Programs hold an `Op` as its `text` and its operands as one flat list, so the name, the order of the fields and the
+order of the operands never change once they are released.
 """
 
 import ast
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
 from shared_specs._backends import Obstacle, choose_and_warn
-from torch_rope._ops.rotate import portable as _native
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import compat as _compat
+from torch_rope._runtime import backends, compat
+from torch_rope._runtime.launch import Plan
 
-Grads = Sequence[torch.Tensor | None]
+Tensors = Sequence[torch.Tensor]
+Gradients = Mapping[str, torch.Tensor | Tensors]  # by the name of their operand
+# A letter for each dimension that a mesh may split, and otherwise a dot: for the operands by name, and for each result.
+Labels = tuple[Mapping[str, str | Sequence[str]], Sequence[str]]
+Given = TypeVar("Given")
 
-_STEPS: dict[str, type["Step"]] = {}
+_NESTED = (tuple, list)
+_OPS: dict[str, type["Op[Any]"]] = {}
 
 
-class Step:
+class Backward(NamedTuple, Generic[Given]):
+    saved: Given  # with None for the operands that were not saved
+    residuals: Tensors
+    grads: Tensors  # of the other results
+    needed: frozenset[str]  # the operands that want a gradient
+
+
+class Op(Generic[Given]):
+    """A frozen dataclass of settings. Its methods are `given` the tensors, as a named tuple of the type `takes`.
+
+    Attributes:
+        linear: Whether the first operand is a tuple, and each result a linear function of one of its tensors. Such an
+            op has `transposed` and `vmap` in place of `backward`, and its kernel serves every transform.
+        saves: The operands that the backward pass needs, if not all. The results are linear in the others.
+        residuals: How many of the last results have no gradient, and are saved for the backward pass.
+        overwrites: The first operands, which the op writes to. Unless it is linear, it then has no derivative.
+    """
+
     name: ClassVar[str]
-    residuals: ClassVar[int] = 0  # how many of the last results have no gradient, and are saved for the backward pass
+    takes: ClassVar[Any]
+    linear: ClassVar[bool] = False
+    saves: ClassVar[tuple[str, ...] | None] = None
+    residuals: ClassVar[int] = 0
+    overwrites: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        _STEPS[cls.name] = cls
+        if "name" in vars(cls):
+            _OPS[cls.name] = cls
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
+    def operands(self, tensors: Sequence[Any]) -> Given:
+        """Undoes `flatten`."""
+        return self.takes(*tensors)
+
+    def labels(self, given: Given) -> Labels:
+        """An operand that is left out is whole on every rank."""
+        raise NotImplementedError
+
+    def portable(self, given: Given) -> Tensors:
         """The results, in plain differentiable torch."""
         raise NotImplementedError
 
-    def fallback(self, *tensors: torch.Tensor) -> Tensors:
-        """What `backend="auto"` runs when the kernel cannot."""
-        return self.portable(*tensors)
+    def fallback(self, given: Given, backend: str) -> Tensors:
+        """What runs in place of the kernel. It may run other ops on the caller's `backend`."""
+        return self.portable(given)
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
+    def obstacle(self, given: Given) -> Obstacle | None:
+        """What keeps these operands from the kernel."""
         return None
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def outputs(self, given: Given) -> list[torch.Tensor]:
         """New tensors for the kernel to fill."""
         raise NotImplementedError
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Given, outs: Tensors) -> None:
+        """Adds the launches to `plan`. It runs once for each geometry, on tensors that have no memory."""
         raise NotImplementedError
 
-    def unsaved(self) -> int:
-        """How many of the first tensors the backward pass does without."""
-        return 0
-
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Grads:
-        """The gradients of the first tensors. `saved` is the other tensors, and then the residuals."""
+    def backward(self, back: Backward[Given]) -> Gradients:
         raise NotImplementedError
 
-    @functools.cached_property
+    def transposed(self) -> "Op[Given]":
+        raise NotImplementedError
+
+    def vmap(self, size: int, given: Given, dims: Any) -> Tensors:
+        """The results, with the mapped dimension first. `dims` is like `given`, and says where each tensor has it."""
+        raise NotImplementedError
+
+    def uses_kernel(self, given: Given, backend: str) -> bool:
+        """Raises if the kernel was asked for by name and cannot run, and warns if falling back is a surprise."""
+        found = backends.device_obstacle(flatten(given)[0].device, backend == backends.KERNEL) or self.obstacle(given)
+        if found is None and not self.linear and compat.is_transformed():
+            found = Obstacle("the fused kernels cannot run under torch.func or forward-mode differentiation")
+        return choose_and_warn(backend, backends.KERNEL, backends.PORTABLE, found) == backends.KERNEL
+
+    def operator(self, tensors: Tensors) -> Tensors:
+        """The kernel as a call that tracers can record."""
+        return torch.ops.rope_kernels.fused(list(tensors), self.text)
+
+    @property
     def text(self) -> str:
-        return encode(type(self), *dataclasses.astuple(self))  # type: ignore[call-overload]
-
-    def run(self, tensors: Tensors, backend: str) -> Tensors:
-        obstacle = _dispatch.device_obstacle(tensors[0].device, backend == _dispatch.KERNEL) or self.obstacle(*tensors)
-        if obstacle is None and _compat.transforms_active() and not _compat.only_functionalizing():
-            obstacle = Obstacle("the fused kernels cannot run under torch.func or forward-mode differentiation")
-        if choose_and_warn(backend, _dispatch.KERNEL, _dispatch.PORTABLE, obstacle) == _dispatch.KERNEL:
-            return self(*tensors)
-        with _native.without_autocast(tensors[0].device):
-            return (self.fallback if backend == "auto" else self.portable)(*tensors)
-
-    def __call__(self, *tensors: torch.Tensor) -> Tensors:
-        """The kernel, by the cheapest route that everything watching the call can follow."""
-        if not _compat.has_memory(tensors):
-            outs = _fused_op(list(tensors), self.text)
-        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            outs = _Fused.apply(self, *tensors)
-        else:
-            outs = _launched(self, tensors)
-        return outs
-
-
-@dataclasses.dataclass(frozen=True)
-class Anchor(Step):
-    """Negative zeros, whose sum with any value is that value. They take no memory, and pass their gradient to `x`."""
-
-    name = "anchor"
-
-    def run(self, tensors: Tensors, backend: str) -> Tensors:
-        return self.portable(*tensors) if _compat.transforms_active() else self(*tensors)
-
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        finite = torch.where(tensors[0].isfinite(), tensors[0], 0)
-        return [-(finite.detach() - finite)]
-
-    def _shape(self, *tensors: torch.Tensor) -> Sequence[int]:
-        return tensors[0].shape
-
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        shape = self._shape(*tensors)
-        return [tensors[0].new_empty_strided(shape, [0] * len(shape))]
-
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        outs[0][(slice(1),) * outs[0].ndim].fill_(-0.0)
-
-    def unsaved(self) -> int:
-        return 1
-
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> Grads:
-        return grads
-
-
-def encode(step: type[Step], *settings: str | int | float | bool) -> str:
-    return ", ".join([repr(str(value) if isinstance(value, str) else value) for value in (step.name, *settings)])
+        values = [self.name, *[getattr(self, field.name) for field in dataclasses.fields(self)]]  # type: ignore[arg-type]
+        return ", ".join([repr(str(value) if isinstance(value, str) else value) for value in values])
 
 
 @functools.lru_cache(maxsize=1024)
-def decode(text: str) -> Step:
+def decode(text: str) -> Op[Any]:
     name, *settings = ast.literal_eval(f"({text},)")
-    return _STEPS[name](*settings)
+    return _OPS[name](*settings)
 
 
-def run(tensors: Tensors, text: str, backend: str) -> list[torch.Tensor]:
-    """Runs a step on checked arguments, on the right backend."""
-    return list(decode(text).run(tensors, backend))
+def flatten(operand: Any) -> list[Any]:
+    """The tensors in nested tuples and lists, in order."""
+    found = []
+    for each in operand if isinstance(operand, _NESTED) else [operand]:
+        if each is not None:
+            found += flatten(each) if isinstance(each, _NESTED) else [each]
+    return found
 
 
-def _launched(step: Step, tensors: Tensors) -> list[torch.Tensor]:
-    outs = step.outputs(*tensors)
-    step.launch(tensors, outs)
-    return outs
+def with_tensors(given: Given, tensors: Tensors) -> Given:
+    """`given`, with these in place of its own."""
+    remaining = iter(tensors)
+
+    def replaced(operand: Any) -> Any:
+        if not isinstance(operand, _NESTED):
+            return None if operand is None else next(remaining)
+        found = [replaced(each) for each in operand]
+        return type(operand)(*found) if hasattr(operand, "_fields") else tuple(found)
+
+    return replaced(given)
 
 
-def _save(ctx: Any, step: Step, tensors: Tensors, outs: Tensors) -> None:
-    residuals = outs[len(outs) - step.residuals :]
-    ctx.step, ctx.count, ctx.results = step, len(tensors), len(outs) - step.residuals
-    ctx.needed = [tensor.requires_grad for tensor in tensors]
-    ctx.unsaved = [(tensor.shape, tensor.dtype) for tensor in tensors[: step.unsaved()]]
-    # Autograd cannot save a tensor that was made in inference mode.
-    kept = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors[step.unsaved() :]]
-    ctx.save_for_backward(*kept, *residuals)
-    ctx.mark_non_differentiable(*residuals)
+def owners(given: Any) -> list[str]:
+    """For each tensor, the name of the operand that holds it."""
+    return [name for name, operand in zip(given._fields, given, strict=True) for _ in flatten(operand)]
 
 
-def _backward(ctx: Any, grads: Tensors) -> list[torch.Tensor | None]:
-    grads, saved = grads[: ctx.results], ctx.saved_tensors
-    with _native.without_autocast(grads[0].device):
-        if torch.is_grad_enabled() or _compat.func_transforms() or any(map(_compat.is_legacy_batched, grads)):
-            found = _portable_backward(ctx, saved, grads)
-        else:
-            found = ctx.step.backward(saved, grads, ctx.needed)
-    return [*found, *[None] * (ctx.count - len(found))]
+def by_name(operand: Any, name: str = "") -> dict[str, Any]:
+    """The tensors, under the names that a message calls them by."""
+    if not isinstance(operand, _NESTED):
+        return {} if operand is None else {name: operand}
+    names = getattr(
+        operand, "_fields", [name] if len(operand) == 1 else [f"{name}[{at}]" for at in range(len(operand))]
+    )
+    return {key: leaf for each in zip(operand, names, strict=True) for key, leaf in by_name(*each).items()}
 
 
-def _portable_backward(ctx: Any, saved: Tensors, grads: Tensors) -> Grads:
-    """For a backward pass that is itself differentiated or batched. A step is linear in what it does not save."""
-    zeros = [torch.zeros(shape, dtype=dtype, device=grads[0].device) for shape, dtype in ctx.unsaved]
-    tensors = [*zeros, *saved][: ctx.count]
-    floats = [index for index, tensor in enumerate(tensors) if tensor.is_floating_point()]
-
-    def forward(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given = dict(zip(floats, values, strict=True))
-        return tuple(ctx.step.portable(*[given.get(index, tensor) for index, tensor in enumerate(tensors)]))[
-            : ctx.results
-        ]
-
-    found = dict(zip(floats, torch.func.vjp(forward, *[tensors[at] for at in floats])[1](tuple(grads)), strict=True))
-    return [found.get(index) for index in range(ctx.count)]
+def overwritten(op: Op[Any], given: Any) -> list[torch.Tensor]:
+    return flatten([getattr(given, name) for name in op.overwrites])
 
 
-class _Fused(torch.autograd.Function):
-    """For eager autograd, where it takes less time on the host than the operator does."""
-
-    @staticmethod
-    def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outs = _launched(step, tensors)
-        _save(ctx, step, tensors, outs)
-        return tuple(outs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *_backward(ctx, grads)
-
-
-# Exported programs store this operator's name and arguments, and each step's name and fields.
-@torch.library.custom_op("rope_kernels::fused", mutates_args=())
-def _fused_op(tensors: list[torch.Tensor], step: str) -> list[torch.Tensor]:
-    return _launched(decode(step), tensors)
-
-
-_fused_op.register_fake(lambda tensors, step: decode(step).outputs(*tensors))
-_fused_op.register_autograd(
-    lambda ctx, grads: (_backward(ctx, grads), None),
-    setup_context=lambda ctx, inputs, output: _save(ctx, decode(inputs[1]), inputs[0], output),
-)
+def is_tracked(tensors: Tensors) -> bool:
+    """Whether autograd records an operation on these."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

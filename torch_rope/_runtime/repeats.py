@@ -1,55 +1,164 @@
-"""A short way through the API for a call that differs from an earlier one only in its tensors' values.
+"""Calls that differ from an earlier one only in their tensors' values.
 
-In eager decoding the checks and dispatch take longer than the kernel, and their outcome is the same at every step.
+In eager decoding, checks, dispatch and planning take longer than the kernel, and their outcome is the same at every
+step. So `launch` keeps each op's plan, and `repeatable` takes a whole call straight to it.
 """
 
+import functools
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from torch_rope._runtime import compat as _compat
+from shared_specs import MhcSpec, RopeSpec
+from torch_rope._runtime import compat, mutation
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Op, Tensors, flatten, overwritten
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Repeat = Callable[[Sequence[Any], Tensors, Sequence[int]], Any]  # of the arguments, their tensors, and the addresses
 
 _CAPACITY = 4096
-_launchers: dict[Hashable, Callable[..., Any]] = {}
+_LONGEST = 512  # entries of a signature, which a list of positions would otherwise grow without bound
+_SETTINGS = frozenset([type(None), bool, int, float, MhcSpec])
+_REFUSED = object()
+
+
+class _Launch(NamedTuple):
+    plan: Plan
+    tensors: Tensors
+    overwritten: int  # how many of the first tensors
+    outs: Tensors
+
+
+_plans: dict[Hashable, tuple[Plan, int]] = {}
+_repeats: dict[Hashable, _Repeat] = {}
 _lock = threading.Lock()
+_launches: ContextVar[list[_Launch] | None] = ContextVar("launches", default=None)  # of the call being learned
 
 
-def members(x: Any) -> tuple[Any, ...]:
-    return tuple(x) if isinstance(x, (tuple, list)) else (x,)
-
-
-def signature(
-    x: Any, sources: tuple[Any, ...], key: str, layout: Any, backend: Any, inplace: bool = False
-) -> Hashable | None:
-    """All that the checks, dispatch and the launch depend on. None if the call has to go the long way."""
-    if type(layout) is not str or type(backend) is not str:
-        return None
-    if _compat.is_traced() or _compat.transforms_active():
-        return None
-    parts: list[Any] = [key, len(sources), layout, backend, inplace]
-    tracking = torch.is_grad_enabled()
-    for tensor in (*members(x), *sources):
-        address = _compat.address(tensor)
-        if not address or (tracking and tensor.requires_grad) or tensor.is_neg() or tensor.is_nested:
-            return None
-        parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % 16
-    return tuple(parts)
-
-
-def launch(launcher: Callable[..., Any], xs: tuple[Any, ...], sources: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-    outs = tuple([torch.empty_like(member) for member in xs])
-    launcher(xs, outs, sources)
-    return outs
-
-
-def recall(signature: Hashable | None) -> Callable[..., Any] | None:
-    return _launchers.get(signature)
-
-
-def remember(signature: Hashable, launcher: Callable[..., Any]) -> None:
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     with _lock:
-        if len(_launchers) >= _CAPACITY:
-            del _launchers[next(iter(_launchers))]
-        _launchers[signature] = launcher
+        if len(cache) >= _CAPACITY:
+            del cache[next(iter(cache))]
+        cache[key] = value
+
+
+def launch(op: Op[Any], tensors: Tensors, outs: Tensors = ()) -> list[torch.Tensor]:
+    """Launches the kernel on tensors that have memory. It makes the results, unless they are given as `outs`."""
+    every = [*tensors, *outs]
+    addresses = [each.data_ptr() for each in every]
+    key = op, *[(x.shape, x.stride(), x.dtype, x.device, at % 16) for x, at in zip(every, addresses, strict=True)]
+    if (found := _plans.get(key)) is None:
+        given, plan = op.operands(tensors), Plan(every)
+        results = plan.tensors[len(tensors) :] or [plan.result(out) for out in op.outputs(given)]
+        op.kernel(plan, op.operands(plan.tensors[: len(tensors)]), results)
+        _remember(_plans, key, found := (plan, len(overwritten(op, given))))
+    plan, count = found
+    made = plan(every, addresses)
+    if count:
+        torch.autograd.graph.increment_version(every[:count])
+    if (launches := _launches.get()) is not None:
+        launches.append(_Launch(plan, every, count, made))
+    return made
+
+
+def repeatable(function: _Function) -> _Function:
+    """For a function whose every step follows from its settings and its tensors' geometry.
+
+    If a call does no more than launch one op on its arguments and return the results, then later ones do only that.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or compat.is_watched() or _launches.get() is not None:
+            return function(*args, **kwargs)
+        values, signature, tensors, addresses = (*args, *kwargs.values()), [function, *kwargs], [], []  # type: ignore[var-annotated]
+        if not _describe(values, signature, tensors, addresses):
+            return function(*args, **kwargs)
+        if (repeat := _repeats.get(key := tuple(signature))) is not None:
+            result = repeat(values, tensors, addresses)
+            return function(*args, **kwargs) if result is _REFUSED else result
+        token = _launches.set(launches := list[_Launch]())
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _launches.reset(token)
+        if len(set(addresses)) == len(addresses):  # Otherwise there is no telling which argument the kernel took.
+            learned = _learn(launches, values, dict(zip(addresses, tensors, strict=True)), result)
+            _remember(_repeats, key, learned or (lambda *_: _REFUSED))
+        return result
+
+    # Dynamo counts its recompiles for each code object, and would give all of these functions one allowance.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(_Function, functools.wraps(function)(call))
+
+
+def _describe(values: Sequence[Any], signature: list[Any], tensors: list[torch.Tensor], addresses: list[int]) -> bool:
+    """Adds to the three lists. False if the call has to go the long way."""
+    for value in values:
+        kind = type(value)
+        if kind is str:
+            signature.append(value)
+        elif kind in compat.PLAIN:
+            try:
+                address = value.data_ptr()
+                signature += value.shape, value.stride(), value.dtype, value.device, address % 16
+            except RuntimeError:  # It is sparse or nested.
+                return False
+            if not address or value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
+                return False
+            tensors.append(value)
+            addresses.append(address)
+        elif kind is RopeSpec:
+            signature.append(value._keys)
+        elif kind in _SETTINGS:
+            signature += kind, value
+        elif isinstance(value, (tuple, list)) and len(signature) + len(value) < _LONGEST:
+            signature += kind, len(value)
+            if not _describe(value, signature, tensors, addresses):
+                return False
+        else:
+            return False
+    return True
+
+
+def _learn(launches: list[_Launch], values: Sequence[Any], at: dict[int, torch.Tensor], result: Any) -> _Repeat | None:
+    """A plan takes addresses, so it can have an argument wherever the op had a view that starts with it."""
+    if len(launches) != 1:
+        return None
+    plan, taken, count, made = launches[0]
+    if not all(each.data_ptr() in at and at[each.data_ptr()].dtype == each.dtype for each in taken):
+        return None
+    places = [list(at).index(each.data_ptr()) for each in taken]
+    reordered = places != list(range(len(at)))
+    allows = mutation.permission(taken, count) if count else None
+    if (finish := _finisher(result, values, made)) is None:
+        return None
+
+    def repeat(values: Sequence[Any], tensors: Tensors, addresses: Sequence[int]) -> Any:
+        if reordered:
+            tensors, addresses = [tensors[place] for place in places], [addresses[place] for place in places]
+        if allows is not None:
+            if not allows(tensors, addresses):
+                return _REFUSED
+            torch.autograd.graph.increment_version(tensors[:count])
+        return finish(values, plan(tensors, addresses))
+
+    return repeat
+
+
+def _finisher(result: Any, values: Sequence[Any], made: Tensors) -> Callable[[Sequence[Any], Tensors], Any] | None:
+    """What makes a result like this one from a call's arguments and the kernel's results."""
+    if result is None:
+        return lambda values, made: None
+    for place, value in enumerate(values):
+        if value is result:
+            return lambda values, made: values[place]
+    if list(map(id, flatten(result))) != list(map(id, made)):
+        return None
+    if isinstance(result, torch.Tensor):
+        return lambda values, made: made[0]
+    build = getattr(type(result), "_make", type(result))
+    return (lambda values, made: build(made)) if len(result) == len(made) else None

@@ -1,4 +1,4 @@
-"""DTensor members. Tokens and heads are independent, so each rank rotates its own shard and communicates nothing."""
+"""DTensor operands. Each rank runs the op on its own shards, and the op's labels say which those are."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,97 +6,51 @@ from typing import Any
 
 import torch
 
-from shared_specs._ops.tables import NAMES
-from shared_specs._spec import RopeSpec
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import entry as _entry
+from torch_rope._runtime.op import Op, Tensors, by_name, flatten, is_tracked, overwritten, owners, with_tensors
+from torch_rope._runtime.sources import Sources
+
+_Splits = list[str | None]  # for each mesh dimension, the letter that it splits
 
 
 def among(tensors: Sequence[Any]) -> bool:
     return any(hasattr(tensor, "device_mesh") for tensor in tensors)
 
 
-def rotate(
-    xs: tuple[Any, ...],
-    sources: tuple[Any, ...],
-    tables: int,
-    has_axes: bool,
-    key: str,
-    layout: str,
-    backend: str,
-    inplace: bool,
-) -> Tensors:
-    """`sources` are global: DTensors, or plain tensors that are the same on every rank."""
-    from torch.distributed.tensor import DTensor
+def on_shards(op: Op[Any], given: Any, run: Callable[[Any], Tensors]) -> Tensors:
+    """`run` of this rank's operands. Any `sources` come last and are global: DTensors, or alike on every rank.
 
-    if not all(isinstance(x, DTensor) and x.device_mesh == xs[0].device_mesh for x in xs):
-        raise TypeError("x and positions mix DTensors with plain tensors or other meshes; put all of x on one mesh")
-    mesh = xs[0].device_mesh
-    for name, source in zip(NAMES[tables], sources, strict=False):
-        if isinstance(source, DTensor) and source.device_mesh != mesh:
-            raise ValueError(f"{name} is on {source.device_mesh} and x on {mesh}; put them on one mesh")
-        if tables and source.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad, and each rank would get only its share; rotate local tensors")
-    splits = [[_token_split(placement, layout) for placement in x.placements] for x in xs]
-    if any(split != splits[0] for split in splits):
-        raise ValueError(
-            f"the members of x split their tokens differently, as {[x.placements for x in xs]}; "
-            "rotate them in separate calls"
-        )
-    if inplace and torch.is_grad_enabled() and any(x.requires_grad for x in xs):
+    A mesh dimension splits one letter in every tensor that has it, and the others' gradients are then partial sums.
+    An op that is linear or overwrites moves nothing: its tensors must agree, but on a dimension labelled `*`.
+    """
+    from torch.distributed.tensor import DTensor, Partial
+
+    (labels, out_labels), sources = op.labels(given), getattr(given, "sources", Sources())
+    names = [name for name in owners(given) if name != "sources"]
+    tensors, targets = flatten(given)[: len(names)], overwritten(op, given)
+    dims = [str(labels.get(name, "." * x.ndim)) for name, x in zip(names, tensors, strict=True)]
+    mesh = _common_mesh(tensors, sources)
+    if is_tracked(targets):
         raise ValueError("autograd cannot follow inplace=True on a DTensor; use inplace=False")
 
-    # With rows, every rank needs all of a table.
-    table_splits = [None if len(sources) > tables else split for split in splits[0]]
-    local = [_local_tokens(table, 1, mesh, table_splits, has_axes) for table in sources[:tables]]
-    local += [_local_tokens(positions, 0, mesh, splits[0], has_axes) for positions in sources[tables:]]
-    outs = _entry.rotate([x.to_local() for x in xs], local, key, layout, backend, inplace)
-    if inplace:
-        torch.autograd.graph.increment_version(xs)
-        return list(xs)
-    return [
-        DTensor.from_local(out, mesh, x.placements, run_check=False, shape=x.shape, stride=_strides_like(out, x.shape))
-        for x, out in zip(xs, outs, strict=True)
-    ]
-
-
-def on_shards(
-    run: Callable[[Tensors, Any], Tensors],
-    tensors: Sequence[Any],
-    dims: Sequence[str],
-    out_dims: Sequence[str],
-    positions: Any = None,
-    spec: RopeSpec | None = None,
-) -> Tensors:
-    """`run(tensors, positions)`, on each rank's shards if they are DTensors.
-
-    `dims` and `out_dims` have a letter for each dimension that may be split, and otherwise a dot. A mesh dimension
-    splits one letter in every tensor that has it, and the others' gradients are then partial sums.
-    """
-    if not among((*tensors, positions)):
-        return run(tensors, positions)
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-
-    if not all(isinstance(x, DTensor) and x.device_mesh == tensors[0].device_mesh for x in tensors):
-        raise TypeError("the arguments mix DTensors with plain tensors or other meshes; put all on one mesh")
-    mesh = tensors[0].device_mesh
-    if isinstance(positions, DTensor) and positions.device_mesh != mesh:
-        raise ValueError(f"positions is on {positions.device_mesh} and the others on {mesh}; put them on one mesh")
-    splits = [_split_letter([x.placements[at] for x in tensors], dims) for at in range(mesh.ndim)]
-
-    def placements(letters: str, lacking: Any = Replicate) -> list[Any]:
-        return [
-            Replicate() if split is None else Shard(letters.index(split)) if split in letters else lacking()
-            for split in splits
+    if op.linear or targets:
+        splits, local = _own_splits(tensors, dims), [x.to_local() for x in tensors]
+    else:
+        splits = [_first_split([x.placements[at] for x in tensors], dims) for at in range(mesh.ndim)]
+        local = [
+            x.redistribute(mesh, _placements(each, splits)).to_local(grad_placements=_placements(each, splits, Partial))
+            for x, each in zip(tensors, dims, strict=True)
         ]
+    pairs = zip(flatten(sources), labels.get("sources", ()), strict=True)
+    outs = run(with_tensors(given, [*local, *[_share(source, letters, mesh, splits) for source, letters in pairs]]))
+    if targets:
+        torch.autograd.graph.increment_version(targets)
 
-    local = [
-        x.redistribute(mesh, placements(letters)).to_local(grad_placements=placements(letters, Partial))
-        for x, letters in zip(tensors, dims, strict=True)
-    ]
-    if spec is not None:
-        token_splits = [None if split == "h" else split for split in splits]
-        positions = _local_tokens(positions, 0, mesh, token_splits, spec.axes is not None)
+    def assembled(out: torch.Tensor, placements: Any, shape: Sequence[int]) -> torch.Tensor:
+        stride = _strides_like(out, shape)
+        return DTensor.from_local(out, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride)
+
+    if op.linear:
+        return [assembled(out, x.placements, x.shape) for out, x in zip(outs, tensors, strict=False)]
     sizes = {
         letter: (whole, part)
         for x, shard, letters in zip(tensors, local, dims, strict=True)
@@ -104,23 +58,13 @@ def on_shards(
         if letter in splits
     }
 
-    def assembled(out: torch.Tensor, letters: str) -> torch.Tensor:
-        # Where a result's size is not its argument's, `require_whole_blocks` has seen to an even split.
+    def whole_shape(out: torch.Tensor, letters: str) -> list[int]:
+        # Where a result's size is not its operand's, `require_whole_blocks` has seen to an even split.
         pairs = [(sizes.get(letter, (size, size)), size) for letter, size in zip(letters, out.shape, strict=True)]
-        shape = torch.Size([whole if size == part else whole // part * size for (whole, part), size in pairs])
-        stride = _strides_like(out, shape)
-        return DTensor.from_local(out, mesh, placements(letters), run_check=False, shape=shape, stride=stride)
+        return [whole if size == part else whole // part * size for (whole, part), size in pairs]
 
-    return [assembled(out, letters) for out, letters in zip(run(local, positions), out_dims, strict=True)]
-
-
-def _split_letter(placements: Sequence[Any], dims: Sequence[str]) -> str | None:
-    """The first letter that one mesh dimension splits. A tensor that it places otherwise is redistributed."""
-    from torch.distributed.tensor import Shard
-
-    pairs = zip(placements, dims, strict=True)
-    found = [letters[placement.dim] for placement, letters in pairs if type(placement) is Shard]
-    return next((letter for letter in found if letter != "."), None)
+    results = zip(outs, out_labels, strict=True)
+    return [assembled(out, _placements(letters, splits), whole_shape(out, letters)) for out, letters in results]
 
 
 def require_whole_blocks(name: str, x: Any, dims: Sequence[int], block: int) -> None:
@@ -133,44 +77,77 @@ def require_whole_blocks(name: str, x: Any, dims: Sequence[int], block: int) -> 
             )
 
 
-def _token_split(placement: Any, layout: str) -> str | None:
-    """The letter of the token dimension that one mesh dimension splits, if any."""
+def _common_mesh(tensors: Sequence[Any], sources: Sources) -> Any:
+    if not all(among([x]) and x.device_mesh == tensors[0].device_mesh for x in tensors):
+        raise TypeError("the arguments mix DTensors with plain tensors or other meshes; put all on one mesh")
+    mesh = tensors[0].device_mesh
+    for name, source in by_name(sources).items():
+        if among([source]) and source.device_mesh != mesh:
+            raise ValueError(f"{name} is on {source.device_mesh} and the others on {mesh}; put them on one mesh")
+        if is_tracked([source]):
+            raise ValueError(f"{name} requires grad, and each rank would get only its share; rotate local tensors")
+    return mesh
+
+
+def _placements(letters: str, splits: _Splits, lacking: Any = None) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [
+        Replicate() if split is None else Shard(letters.index(split)) if split in letters else (lacking or Replicate)()
+        for split in splits
+    ]
+
+
+def _first_split(placements: Sequence[Any], dims: Sequence[str]) -> str | None:
+    """The first letter that one mesh dimension splits. A tensor that it places otherwise is redistributed."""
     from torch.distributed.tensor import Shard
 
-    if placement.is_replicate():
-        return None
-    letter = next((each for dim, each in enumerate(layout) if placement.is_shard(dim)), None)
-    if letter == "h":
-        return None
-    if letter in (None, "d") or type(placement) is not Shard:
+    pairs = zip(placements, dims, strict=True)
+    found = [letters[placement.dim] for placement, letters in pairs if type(placement) is Shard]
+    return next((letter for letter in found if letter != "."), None)
+
+
+def _own_splits(tensors: Sequence[Any], dims: Sequence[str]) -> _Splits:
+    """The splits of tensors that stay where they are."""
+    from torch.distributed.tensor import Shard
+
+    def split(placement: Any, letters: str) -> str | None:
+        letter = next((each for dim, each in enumerate(letters) if placement.is_shard(dim)), ".")
+        if placement.is_replicate() or letter == "*":
+            return None
+        if letter == "." or type(placement) is not Shard:
+            raise ValueError(
+                f"x has placement {placement!r}; "
+                "redistribute it so that it is replicated, or sharded on batch, sequence or heads"
+            )
+        return letter
+
+    first, *others = [[split(each, letters) for each in x.placements] for x, letters in zip(tensors, dims, strict=True)]
+    if any(other != first for other in others):
         raise ValueError(
-            f"x has placement {placement!r} in layout={layout!r}; "
-            "redistribute it so that it is replicated, or sharded on batch, sequence or heads"
+            f"the members of x split their tokens differently, as {[x.placements for x in tensors]}; "
+            "rotate them in separate calls"
         )
-    return letter
+    return first
 
 
-def _local_tokens(positions: Any, trailing: int, mesh: Any, splits: list[str | None], has_axes: bool) -> torch.Tensor:
-    """This rank's share of positions or rows, or of a table, which has one `trailing` dimension more."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    last = positions.ndim - 1 - trailing
-    per_batch = last == 1 + has_axes and positions.shape[last - 1] > 1
-    dims = [{"s": last, "t": last, "b": last - 1 if per_batch else None, None: None}[split] for split in splits]
-    if isinstance(positions, DTensor):
-        if not all(placement.is_replicate() for placement in positions.placements):
-            return positions.redistribute(mesh, [Replicate() if dim is None else Shard(dim) for dim in dims]).to_local()
-        positions = positions.to_local()
+def _share(source: Any, letters: str, mesh: Any, splits: _Splits) -> torch.Tensor:
+    """This rank's part of a global tensor."""
+    if among([source]):
+        if not all(placement.is_replicate() for placement in source.placements):
+            return source.redistribute(mesh, _placements(letters, splits)).to_local()
+        source = source.to_local()
     # Cut by hand: `redistribute` gathers when two mesh dimensions split one tensor dimension.
-    for mesh_dim, dim in enumerate(dims):
-        if dim is not None:
-            size = -(-positions.shape[dim] // mesh.size(mesh_dim))
+    for mesh_dim, split in enumerate(splits):
+        if split is not None and split in letters:
+            dim = letters.index(split)
+            size = -(-source.shape[dim] // mesh.size(mesh_dim))
             start = mesh.get_local_rank(mesh_dim) * size
-            positions = positions[(slice(None),) * dim + (slice(start, start + size),)]
-    return positions
+            source = source[(slice(None),) * dim + (slice(start, start + size),)]
+    return source
 
 
-def _strides_like(local: torch.Tensor, shape: torch.Size) -> tuple[int, ...]:
+def _strides_like(local: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense strides for `shape`, with the dimensions in the order that they have in `local`."""
     strides = []
     for dim in range(local.ndim):

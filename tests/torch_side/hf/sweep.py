@@ -19,9 +19,8 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tests.torch_side.hf import special, tiny
-from torch_rope._runtime import entry as _entry
-from torch_rope._runtime import repeats as _repeats
-from torch_rope.integrations.transformers import _rebinding, _recipe, patch
+from torch_rope._runtime import entry, repeats
+from torch_rope.integrations.transformers import _pending, _rebinding, _recipe, patch
 
 _MODELS = Path(transformers.__file__).parent / "models"
 # Wider than the patch's own pattern, so that a function which it overlooks still counts against it.
@@ -100,27 +99,27 @@ def compare(model, inputs, before, backend):
         results.append(run(*arguments))
         return results[-1]
 
-    def spoiled_norm(step, settings, tensors, backend):
-        return [x.flip(-1) * 2 for x in tensors[: step(*settings).count]]
+    def spoiled_norm(op, given, backend):
+        return [x.flip(-1) * 2 for x in given.x]
 
     with patch(model, backend=backend) as handle:
         after = outputs_and_gradients(model, inputs)
         with (
             mock.patch.object(_recipe.Recipe, "run", counted),
-            mock.patch.object(_entry, "fused", wraps=_entry.fused) as fused,
+            mock.patch.object(_pending, "entry", wraps=entry) as fused,
         ):
             inferred = outputs(model, inputs, grad=False)
-        _repeats._launchers.clear()
+        repeats._repeats.clear()
         with (
             mock.patch.object(_recipe, "apply_cos_sin", lambda xs, *_, **__: [x.flip(-1) * 2 for x in xs]),
-            mock.patch.object(_entry, "fused", spoiled_norm),
+            mock.patch.object(_pending, "entry", mock.Mock(run=spoiled_norm)),
         ):
             spoiled = outputs(model, inputs, grad=False)
     passed_on = sum(result is None for result in results)
-    ran = len(results) - passed_on + fused.call_count
+    ran = len(results) - passed_on + fused.run.call_count
     assert not ran or change(before, spoiled) > TOLERANCE, "a wrong rotation would have passed unseen"
     assert [(each.shape, each.dtype) for each in after] == [(each.shape, each.dtype) for each in before]
-    return handle, max(change(before, after), change(before, inferred)), ran, passed_on, fused.call_count
+    return handle, max(change(before, after), change(before, inferred)), ran, passed_on, fused.run.call_count
 
 
 def _rotating_classes(module):

@@ -21,14 +21,14 @@ from transformers.models.qwen3 import modeling_qwen3
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from tests.machine import DEVICE
+from tests.torch_side import spy
 from tests.torch_side.hf import sweep, tiny
-from torch_rope._runtime.launch import Launcher
 from torch_rope.integrations.transformers import _flow, _norm_probe, _pending, patch
 
 IDS = torch.arange(3, 11, device=DEVICE).view(2, 4)
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
-FUSED, PLAIN = "rope_rms_norm", "rope_rotate"
+FUSED, FUSED_BACKWARD, PLAIN = "rope_rms_norm", "rope_rms_norm_backward", "rope_rotate"
 
 
 @pytest.fixture
@@ -51,8 +51,8 @@ def model(request):
 @pytest.fixture
 def kernels():
     """The names of those that rotated."""
-    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
-        yield lambda: [call.args[0].kernel.fn.__name__ for call in spy.call_args_list if call.args[0].key]
+    with spy.launches() as found:
+        yield lambda: spy.rotations(found)
 
 
 def step(model, forward=None, ids=IDS, autocast=False):
@@ -73,7 +73,7 @@ def test_logits_and_every_gradient_and_undo(model, kernels):
         copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     assert list(map(type, model.modules())) == before[2]
     assert all(sweep.change(wanted, step(each)) < 1e-6 for each in (model, *copies))
-    assert kernels() == [FUSED] * 4
+    assert kernels() == [FUSED] * 2 + [FUSED_BACKWARD] * 2
 
 
 def test_a_loaded_checkpoint_generates_the_same_tokens(qwen, kernels, tmp_path):
@@ -102,6 +102,7 @@ def test_a_norm_that_the_config_turns_on(kernels):
     assert kernels() == [FUSED, PLAIN]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     ("weights", "autocast", "reentrant"),
     [(torch.float32, True, False), (torch.bfloat16, True, True), (torch.bfloat16, False, False)],
@@ -116,7 +117,7 @@ def test_checkpointing_and_16_bits(model, kernels, weights, autocast, reentrant)
         with patch(model, backend="triton"):
             assert sweep.change(exact, step(model, autocast=autocast)) < 2 * theirs
     assert len({tuple(x.dtype for x in call.args[:3]) for call in spy.call_args_list}) == 1
-    assert kernels() == [FUSED] * 6
+    assert kernels() == [FUSED] * 2 + [FUSED, FUSED_BACKWARD] * 2
 
 
 def test_decoding_takes_the_short_way_and_follows_the_weights(model, kernels):
@@ -145,7 +146,7 @@ def test_compiles_as_one_graph_that_holds_the_kernel(model, kernels, backend):
         assert all(
             sweep.change(each, step(model, compiled, ids)) < 1e-4 for each, ids in zip(wanted, inputs, strict=True)
         )
-    assert kernels() == [FUSED] * 8
+    assert kernels() == ([FUSED] * 2 + [FUSED_BACKWARD] * 2) * 2
 
 
 class Doubled(torch.nn.Module):

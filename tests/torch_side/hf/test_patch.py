@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from transformers.models.llama import modeling_llama
 
 from tests.machine import DEVICE
+from tests.torch_side import spy
 from tests.torch_side.helpers import tensor
 from tests.torch_side.hf import sweep, tiny
 from tests.vectors.capture import MODEL
-from torch_rope._runtime.launch import Launcher
 from torch_rope.integrations.transformers import _probe, _recipe, patch
 
 FUNCTION = "transformers.models.llama.modeling_llama.apply_rotary_pos_emb"
@@ -31,8 +31,8 @@ def llama():
 
 @pytest.fixture
 def calls():
-    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as spy:
-        yield lambda: spy.call_count
+    with spy.launches() as found:
+        yield lambda: len(found)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Every rotary family of the installed transformers, patched against unpatched."""
 
+import pytest
+
 from tests.torch_side.hf import sweep
 
 
+@pytest.mark.exhaustive
 def test_nine_in_ten_families_are_patched_and_none_is_changed():
     outcomes = {family: sweep.sweep(family) for family in sweep.FILES}
     assert {family: each.change for family, each in outcomes.items() if not each.change <= sweep.TOLERANCE} == {}

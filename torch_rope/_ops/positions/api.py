@@ -8,10 +8,8 @@ from shared_specs import _checks, _token_order
 from shared_specs._ops import positions as position_rules
 from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
-from torch_rope._ops.rotate import portable as _native
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import host as _host
+from torch_rope._ops.rotate.portable import widened
+from torch_rope._runtime import arguments, backends, compat
 
 
 def make_positions(
@@ -44,11 +42,11 @@ def make_positions(
         offset = torch.zeros((), dtype=torch.int64, device=target) + offset
     offset, cu = _located("offset", offset, target), _located("cu_seqlens", cu_seqlens, target)
     offset, cu, cp = position_rules.check_positions(tokens, offset, cu, cp, (torch.Tensor,))
-    offset, cu = (_host.to_device(value, target) if isinstance(value, tuple) else value for value in (offset, cu))
+    offset, cu = (arguments.to_device(value, target) if isinstance(value, tuple) else value for value in (offset, cu))
     if _kernel_applies(target, [offset, cu], cp):
-        from torch_rope._ops.positions import kernel as positions
+        from torch_rope._ops.positions import kernel
 
-        return positions.make(tokens, offset, cu, cp, target)
+        return kernel.make(tokens, offset, cu, cp, target)
     local = torch.arange(tokens, device=target)
     return _token_order.positions(torch, local, _int64(offset), _int64(cu), cp).int()
 
@@ -79,7 +77,7 @@ def _located(name: str, value: Any, device: torch.device) -> Any:
 
 
 def _int64(value: Any) -> Any:
-    return _native.widened(value).contiguous() if isinstance(value, torch.Tensor) else value
+    return widened(value).contiguous() if isinstance(value, torch.Tensor) else value
 
 
 def _kernel_applies(device: torch.device, values: list[Any], cp: ContextParallel) -> bool:
@@ -87,14 +85,14 @@ def _kernel_applies(device: torch.device, values: list[Any], cp: ContextParallel
     if torch.compiler.is_compiling() or device.type != "cuda" or not isinstance(cp.rank, int):
         return False
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    return _compat.has_memory(tensors) and _dispatch.device_obstacle(device, False) is None
+    return compat.has_memory(tensors) and backends.device_obstacle(device, False) is None
 
 
 def _checked(x: torch.Tensor, cp: Any, axis: int, cu: Any) -> tuple[int, Any, ContextParallel]:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
     axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, _located("cu_seqlens", cu, x.device), (torch.Tensor,))
-    return axis, _host.to_device(cu, x.device) if isinstance(cu, tuple) else _int64(cu), cp
+    return axis, arguments.to_device(cu, x.device) if isinstance(cu, tuple) else _int64(cu), cp
 
 
 def _gather(x: torch.Tensor, axis: int, rows: torch.Tensor, sound: Any) -> torch.Tensor:

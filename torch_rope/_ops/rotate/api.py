@@ -11,19 +11,16 @@ from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
-from torch_rope._ops.rotate import op as _ops
-from torch_rope._runtime import arguments as _arguments
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import entry as _entry
-from torch_rope._runtime import host as _host
-from torch_rope._runtime import mutation as _inplace
-from torch_rope._runtime import repeats as _repeats
-from torch_rope._runtime import sharding as _dtensor
+from torch_rope._ops.rotate.op import Rotate, Rotated, RotateInPlace
+from torch_rope._runtime import arguments, backends, compat, entry
+from torch_rope._runtime.op import flatten
+from torch_rope._runtime.repeats import repeatable
+from torch_rope._runtime.sources import Sources
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
 
+@repeatable
 def apply(
     x: _Tensors,
     spec: RopeSpec,
@@ -51,13 +48,11 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
-    key = rotate_rules.rotation_key(spec, inverse)
-    if (repeated := _repeat(x, (positions,), key, layout, backend, inplace)) is not None:
-        return repeated
-    xs, sources = _arguments.with_positions(x, spec, positions, layout)
-    return _rotate(x, xs, sources, 0, spec.axes is not None, key, layout, backend, inplace)
+    key, xs = rotate_rules.rotation_key(spec, inverse), arguments.members(x)
+    return _rotate(x, Rotated(xs, arguments.from_positions(xs, spec, positions, layout)), key, layout, backend, inplace)
 
 
+@repeatable
 def apply_cos_sin(
     x: _Tensors,
     cos: torch.Tensor,
@@ -81,9 +76,10 @@ def apply_cos_sin(
             raises in a list or NumPy array, and gives NaN in a tensor.
     """
     form = (pairing, placement, 1.0, None, inverse)
-    return _by_tables(x, (cos, sin), rows, rotary_dim, form, layout, backend, inplace)
+    return _by_tables(x, {"cos": cos, "sin": sin}, rows, rotary_dim, form, layout, backend, inplace)
 
 
+@repeatable
 def apply_angles(
     x: _Tensors,
     angles: torch.Tensor,
@@ -105,21 +101,23 @@ def apply_angles(
         angles: float32 or float64 radians. One that is not finite or not below 2**31 in size gives NaN.
         axes: The axis that each pair follows. `angles` then has one table per axis, along its first dimension.
     """
-    form = (pairing, placement, _compat.constant(amplitude), axes, inverse)
-    return _by_tables(x, (angles,), rows, rotary_dim, form, layout, backend, inplace)
+    form = (pairing, placement, compat.constant(amplitude), axes, inverse)
+    return _by_tables(x, {"angles": angles}, rows, rotary_dim, form, layout, backend, inplace)
 
 
 def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
-    key = rotate_rules.rotation_key(spec, False)
-    xs, _ = _arguments.with_positions(x, spec, positions, layout)
-    choice("backend", backend, _dispatch.BACKENDS)
-    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, _dispatch.obstacle(xs, (), key, backend))
+    key, xs = rotate_rules.rotation_key(spec, False), arguments.members(x)
+    positions = arguments.readable(xs[0], "positions", positions, rotate_rules.host_positions)
+    rotate_rules.check_call(xs, spec, positions, layout)
+    named = choice("backend", backend, backends.BACKENDS) == backends.KERNEL
+    obstacle = backends.device_obstacle(xs[0].device, named) or Rotate(key, layout, 0).obstacle(Rotated(xs, Sources()))
+    return choose(backend, backends.KERNEL, backends.PORTABLE, obstacle)
 
 
 def _by_tables(
     x: _Tensors,
-    tables: tuple[torch.Tensor, ...],
+    tables: dict[str, Any],
     rows: Any,
     rotary_dim: int,
     form: tuple[str, str, float, Any, bool],
@@ -127,48 +125,13 @@ def _by_tables(
     backend: str,
     inplace: bool,
 ) -> _Tensors:
-    rotary_dim = _compat.constant(rotary_dim)
-    key, axis_count = table_rules.rotation_key(len(tables), rotary_dim, *form)
-    if (repeated := _repeat(x, tables if rows is None else (*tables, rows), key, layout, backend, inplace)) is not None:
-        return repeated
-    xs, sources = _arguments.with_tables(x, tables, rows, rotary_dim, axis_count, layout)
-    return _rotate(x, xs, sources, len(tables), axis_count > 0, key, layout, backend, inplace)
+    rotary_dim = compat.constant(rotary_dim)
+    (key, axis_count), xs = table_rules.rotation_key(len(tables), rotary_dim, *form), arguments.members(x)
+    sources = arguments.from_tables(xs, tables, rows, rotary_dim, axis_count, layout)
+    return _rotate(x, Rotated(xs, sources), key, layout, backend, inplace)
 
 
-def _repeat(
-    x: _Tensors, sources: tuple[Any, ...], key: str, layout: str, backend: str, inplace: bool
-) -> _Tensors | None:
-    if type(inplace) is not bool or torch.compiler.is_compiling():
-        return None
-    signature = _repeats.signature(x, sources, key, layout, backend, inplace)
-    if (repeat := _repeats.recall(signature)) is None:
-        return None
-    if inplace:
-        return x if repeat(_repeats.members(x), sources) else None
-    return cast(_Tensors, _checks.repack(x, _repeats.launch(repeat, _repeats.members(x), sources)))
-
-
-def _rotate(
-    x: _Tensors,
-    xs: tuple[torch.Tensor, ...],
-    sources: tuple[Any, ...],
-    tables: int,
-    has_axes: bool,
-    key: str,
-    layout: str,
-    backend: str,
-    inplace: bool,
-) -> _Tensors:
-    choice("backend", backend, _dispatch.BACKENDS)
-    flag("inplace", inplace)
-    sources = _host.all_to_device(sources, xs[0].device)
-    if _dtensor.among((*xs, *sources)):
-        outs = _dtensor.rotate(xs, sources, tables, has_axes, key, layout, backend, inplace)
-    else:
-        outs = _entry.rotate(xs, sources, key, layout, backend, inplace)
-    if not torch.compiler.is_compiling():
-        signature = _repeats.signature(xs, sources, key, layout, backend, inplace)
-        if signature is not None and _ops.uses_kernel(xs, sources, key, backend):
-            launcher = _ops.launch().prepared(xs, xs if inplace else outs, sources, key, layout)
-            _repeats.remember(signature, _inplace.repeater(launcher, xs, sources) if inplace else launcher)
+def _rotate(x: _Tensors, given: Rotated, key: str, layout: str, backend: str, inplace: bool) -> _Tensors:
+    op = (RotateInPlace if flag("inplace", inplace) else Rotate)(key, layout, len(flatten(given.sources)))
+    outs = entry.run(op, given, backend)
     return x if inplace else cast(_Tensors, _checks.repack(x, outs))

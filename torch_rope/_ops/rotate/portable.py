@@ -1,6 +1,5 @@
-"""The portable backend, in plain differentiable PyTorch."""
+"""The rotation in plain differentiable PyTorch."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -8,31 +7,25 @@ import torch
 
 from shared_specs import _layouts
 from shared_specs._rotation import POSITION_LIMIT, Rotation, decode
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import frequencies as _tables
+from torch_rope._runtime import compat, frequencies
+from torch_rope._runtime.op import Tensors, flatten
+from torch_rope._runtime.sources import Sources
 
 # What a table holds for the first and the second channel of each pair; one tensor if they share it.
 _Entries = Sequence[torch.Tensor]
 
 
-def rotate(xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, layout: str) -> list[torch.Tensor]:
-    # Autocast would have `cat` and `stack` refuse the 16-bit dtype that is not its own.
-    with without_autocast(xs[0].device):
-        return _rotate_all(xs, sources, key, layout)
-
-
-def _rotate_all(
-    xs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], key: str, layout: str
-) -> list[torch.Tensor]:
+def rotate(xs: Tensors, sources: Sources, key: str, layout: str) -> list[torch.Tensor]:
+    """Call it without autocast, which would have `cat` and `stack` refuse the 16-bit dtype that is not its own."""
     rotation, device = decode(key), xs[0].device
-    constants = (_tables.build if _compat.is_faked(sources[0]) else _tables.lookup)(key, device)
-    positions = None
-    if len(sources) > rotation.tables:
-        positions = _layouts.align_positions(widened(sources[-1].detach()), layout, bool(rotation.axes))
-    given = [_entries(table, positions, constants, rotation, layout) for table in sources[: rotation.tables]]
+    constants = (frequencies.build if compat.is_faked(flatten(sources)[0]) else frequencies.lookup)(key, device)
+    positions = sources.per_token
+    if positions is not None:
+        positions = _layouts.align_positions(widened(positions.detach()), layout, bool(rotation.axes))
+    given = [_entries(table, positions, constants, rotation, layout) for table in sources.tables]
     if positions is not None and not given:
         positions = positions.movedim(0, -1)
-        given = [[positions.index_select(-1, constants[_tables.AXES]) if positions.shape[-1] > 1 else positions]]
+        given = [[positions.index_select(-1, constants[frequencies.AXES]) if positions.shape[-1] > 1 else positions]]
     working = [torch.promote_types(x.dtype, torch.float32) for x in xs]
     factors = {dtype: _factors(given, constants, rotation, dtype) for dtype in dict.fromkeys(working)}
     return [_rotate(x, *factors[dtype], rotation) for x, dtype in zip(xs, working, strict=True)]
@@ -53,7 +46,7 @@ def _entries(
     sides = [by_axis] if table.shape[-1] == rotation.pairs else _pairs(by_axis, rotation.table_adjacent)
     if not rotation.axes:
         return [side[0] for side in sides]
-    return [side.gather(0, constants[_tables.AXES].expand(1, *side.shape[1:]))[0] for side in sides]
+    return [side.gather(0, constants[frequencies.AXES].expand(1, *side.shape[1:]))[0] for side in sides]
 
 
 def _factors(
@@ -67,11 +60,6 @@ def _factors(
         cos, sin = [angle.cos() for angle in angles], [angle.sin() for angle in angles]
     sin = sin[::-1] if rotation.adjoint else sin
     return [side * rotation.amplitude for side in cos], [side * rotation.sin_scale for side in sin]
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def widened(positions: torch.Tensor) -> torch.Tensor:
@@ -88,9 +76,11 @@ def _angles(positions: torch.Tensor, table: torch.Tensor, dtype: torch.dtype) ->
     positions = torch.where(valid, positions, 0)
     whole = positions.long()
     # The int64 product wraps by whole turns, which leaves an angle in [-pi, pi).
-    angles = (whole * table[_tables.TURNS]).to(dtype) * (math.tau / 2**64)
+    angles = (whole * table[frequencies.TURNS]).to(dtype) * (math.tau / 2**64)
     if positions.is_floating_point():
-        angles = angles + (positions - whole).to(dtype) * (table[_tables.RATES].to(dtype) * _tables.RADIANS_PER_RATE)
+        angles = angles + (positions - whole).to(dtype) * (
+            table[frequencies.RATES].to(dtype) * frequencies.RADIANS_PER_RATE
+        )
     return torch.where(valid, angles, math.nan)
 
 

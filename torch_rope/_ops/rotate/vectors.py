@@ -8,13 +8,12 @@ its pairs. Otherwise it only reads the partners, and another thread writes them.
 import triton
 import triton.language as tl
 
-from torch_rope._device import indexing as walk
-from torch_rope._device import rotate as maths
+from torch_rope._device import angles, indexing, rotate
 
 
 @triton.jit
 def _locate(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """Each thread's token as `walk.locate` gives it, its first head, and its vector within that head.
+    """Each thread's token as `indexing.locate` gives it, its first head, and its vector within that head.
 
     Threads go through the first `FORM.blocks` heads as they lie in memory, so few stores end inside a 32-byte sector.
     """
@@ -44,13 +43,11 @@ def _channels(vector: tl.tensor, ADJACENT: tl.constexpr, JOINED: tl.constexpr, F
 
 
 @triton.jit
-def _pointers(
-    base: tl.tensor, strides: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple, FORM: tl.constexpr
-) -> tl.tuple:
+def _pointers(x: tl.tuple, tokens: tl.tuple, head: tl.tensor, channels: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """To both runs of a thread's first head, and the step to its next one."""
-    start, step = walk.heads(base, strides, tokens, head)
+    start, step = indexing.heads(x, tokens, head)
     first, second = start + channels[0].to(tl.int64) * step, start + channels[1].to(tl.int64) * step
-    return first, second, tl.full([], FORM.blocks, tl.int64) * walk.in_elements(base, strides[2])
+    return first, second, tl.full([], FORM.blocks, tl.int64) * indexing.in_elements(x, x.head)
 
 
 @triton.jit
@@ -80,7 +77,7 @@ def _store(pointers: tl.tuple, loaded: tl.tuple, factors: tl.tuple, FORM: tl.con
     first, second, step = pointers
     for index in tl.static_range(len(loaded)):
         pairs, mask = loaded[index]
-        u, v = maths.rotate_pairs(pairs[0], pairs[1], factors)
+        u, v = rotate.rotate_pairs(pairs[0], pairs[1], factors)
         tl.store(first, tl.interleave(u, v) if FORM.writes_adjacent else u, mask)
         if FORM.in_pairs and not FORM.writes_adjacent:
             tl.store(second, v, mask)
@@ -88,36 +85,34 @@ def _store(pointers: tl.tuple, loaded: tl.tuple, factors: tl.tuple, FORM: tl.con
 
 
 @triton.jit
-def _factors(angles: tl.tuple, tokens: tl.tuple, vector: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """Those with which `maths.rotate_pairs` gives the vector's own channels first."""
-    sources, constants, _, _, axis_stride, outer_stride, inner_stride, cos_scale, sin_scale = angles
+def _factors(by: tl.tuple, tokens: tl.tuple, vector: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Those with which `rotate.rotate_pairs` gives the vector's own channels first."""
     channel = _channels(vector, False, False, FORM)[0]
     pair = channel if FORM.in_pairs else channel % FORM.pairs
-    positions = sources[0] + walk.offsets(tokens, outer_stride, inner_stride)[:, None, None]
-    cos, sin = maths.cos_sin(positions, axis_stride, tokens[2][:, None, None], constants, pair, FORM.pairs, FORM.axes)
+    column = tokens[0][:, None, None], tokens[1][:, None, None], tokens[2][:, None, None]
+    cos, sin = angles.from_positions(by, column, pair, FORM)
     is_first = True if FORM.in_pairs else channel < FORM.pairs
     if FORM.reads_adjacent and not FORM.in_pairs:  # A pair's second channel is its first, a quarter turn earlier.
-        cos, sin = cos * cos_scale, sin * sin_scale
+        cos, sin = cos * by.cos_scale, sin * by.sin_scale
         cos, sin = tl.where(is_first, cos, sin), tl.where(is_first, sin, -cos)
     else:  # Seen from its second channel, a pair turns the other way.
-        cos, sin = cos * cos_scale, sin * tl.where(is_first, sin_scale, -sin_scale)
+        cos, sin = cos * by.cos_scale, sin * tl.where(is_first, by.sin_scale, -by.sin_scale)
     return cos, sin, cos, sin
 
 
 @triton.jit
 def rotate_block(
-    xs: tl.tuple, outs: tl.tuple, end: tl.tensor, inner_size: tl.tensor, angles: tl.tuple, FORM: tl.constexpr
+    xs: tl.tuple, outs: tl.tuple, by: tl.tuple, end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    """`xs` and `outs` hold the members, then their strides."""
     tokens, head, vector = _locate(end, inner_size, FORM)
     read = _channels(vector, FORM.reads_adjacent, False, FORM)
     written = _channels(vector, FORM.writes_adjacent, FORM.writes_adjacent, FORM)
     loaded: tl.tuple = ()
     for member in tl.static_range(len(FORM.tiles)):
-        source = _pointers(xs[0][member], xs[1][member], tokens, head, read, FORM)
+        source = _pointers(xs[member], tokens, head, read, FORM)
         loaded += (_load(source, tokens[2][:, None, None], head, member, FORM),)
     tl.debug_barrier()  # Without it, the assembler puts off some loads until the first ones have been rotated.
-    factors = _factors(angles, tokens, vector, FORM)
+    factors = _factors(by, tokens, vector, FORM)
     for member in tl.static_range(len(FORM.tiles)):
-        target = _pointers(outs[0][member], outs[1][member], tokens, head, written, FORM)
+        target = _pointers(outs[member], tokens, head, written, FORM)
         _store(target, loaded[member], factors, FORM)

@@ -11,9 +11,8 @@ from typing import Any
 
 from shared_specs._patch import Patch
 from shared_specs._values import choice
-from torch_rope._runtime import backends as _dispatch
-from torch_rope.integrations.megatron import _mhc as _megatron_mhc
-from torch_rope.integrations.megatron import _mla as _megatron_mla
+from torch_rope._runtime import backends
+from torch_rope.integrations.megatron import _mhc, _mla
 from torch_rope.integrations.megatron._bypasses import bypasses
 from torch_rope.integrations.megatron._rotation import Rerouted
 from torch_rope.integrations.megatron._route import Route
@@ -23,8 +22,8 @@ __all__ = ["patch"]
 _Function = Callable[..., Any]
 
 _FUSIONS = (
-    ("megatron.core.fusions.fused_mla_yarn_rope_apply", _megatron_mla.NAMES, _megatron_mla.ReroutedMla),
-    ("megatron.core.fusions.fused_mhc_kernels", _megatron_mhc.NAMES, _megatron_mhc.ReroutedMhc),
+    ("megatron.core.fusions.fused_mla_yarn_rope_apply", _mla.NAMES, _mla.ReroutedMla),
+    ("megatron.core.fusions.fused_mhc_kernels", _mhc.NAMES, _mhc.ReroutedMhc),
 )
 _PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 _lock = threading.Lock()
@@ -38,7 +37,7 @@ def patch(*, backend: str = "auto") -> Patch:
     Until it is undone, further calls return the same handle.
     """
     global _active
-    choice("backend", backend, _dispatch.BACKENDS)
+    choice("backend", backend, backends.BACKENDS)
     from megatron import core
     from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer.transformer_config import TransformerConfig

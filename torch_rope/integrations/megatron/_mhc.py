@@ -11,10 +11,16 @@ from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 from torch_rope import mhc
-from torch_rope._ops.mhc.op.coefficients import Mappings, Project, Sinkhorn, root_mean_square
-from torch_rope._runtime import arguments as _arguments
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import entry as _entry
+from torch_rope._ops.mhc.op.coefficients import (
+    Logits,
+    Mappings,
+    Project,
+    Projected,
+    Sinkhorn,
+    Statistics,
+    root_mean_square,
+)
+from torch_rope._runtime import arguments, compat, entry
 from torch_rope.integrations.megatron._route import Route
 
 
@@ -26,8 +32,8 @@ def _key(iterations: int, sinkhorn_eps: float, norm_eps: float, pre_eps: float) 
 
 def _sinkhorn(input_logits: torch.Tensor, num_iterations: int, eps: float, backend: str) -> Any:
     mhc_rules.check_logits(input_logits)
-    key = _key(_compat.constant(num_iterations), _compat.constant(eps), 1.0, 0.0)
-    return _entry.fused(Sinkhorn, (key,), [input_logits], backend)[0]
+    key = _key(compat.constant(num_iterations), compat.constant(eps), 1.0, 0.0)
+    return entry.run(Sinkhorn(key), Logits(input_logits), backend)[0]
 
 
 def _aggregate(x: torch.Tensor, h_pre: torch.Tensor, backend: str) -> Any:
@@ -52,11 +58,11 @@ def _logits(
 ) -> Any:
     """`h_pre`, `h_post`, the logits of `h_res`, and the root mean square."""
     streams, alpha = x.unflatten(-1, (n, x.shape[-1] // n)), torch.cat([alpha_pre, alpha_post, alpha_res])
-    _arguments.check_tensors(x=streams, weight=weight, alpha=alpha, bias=bias)
+    arguments.check_tensors(x=streams, weight=weight, alpha=alpha, bias=bias)
     mhc_rules.check(streams, weight=weight, alpha=alpha, bias=bias)
-    settings = _key(1, 1.0, _compat.constant(eps), _compat.constant(compute_h_eps)), _compat.constant(n), False
-    (statistics,) = _entry.fused(Project, (), [streams, weight], backend)
-    h_pre, h_post, logits = _entry.fused(Mappings, settings, [statistics, alpha, bias], backend)
+    settings = _key(1, 1.0, compat.constant(eps), compat.constant(compute_h_eps)), compat.constant(n), False
+    (statistics,) = entry.run(Project(), Projected(streams, weight), backend)
+    h_pre, h_post, logits = entry.run(Mappings(*settings), Statistics(statistics, alpha, bias), backend)
     results = h_pre, h_post, logits.flatten(-2), root_mean_square(statistics)
     return tuple([each.to(torch.promote_types(x.dtype, weight.dtype)) for each in results])
 

@@ -8,13 +8,11 @@ import torch
 from shared_specs._ops import mla_kv as mla_kv_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._parallel import ContextParallel
-from shared_specs._rotation import decode
-from torch_rope._ops.mla_kv.op import SplitKv
-from torch_rope._ops.positions.api import make_positions
-from torch_rope._ops.rotate import op as _ops
-from torch_rope._runtime import arguments as _arguments
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import entry as _entry
+from torch_rope import make_positions
+from torch_rope._ops.mla_kv.op import Joined, SplitKv
+from torch_rope._ops.rotate.op import Rotate, Rotated, RotateInPlace
+from torch_rope._runtime import arguments, compat, entry
+from torch_rope._runtime.op import flatten
 from torch_rope.integrations.megatron._route import Route
 
 NAMES = (
@@ -58,21 +56,22 @@ class ReroutedMla(Route):
         if obstacle is not None:
             return self._leave(given, obstacle)
 
-        t, width = call["t"], _compat.constant(call["emb_dim"])
+        t, width = call["t"], compat.constant(call["emb_dim"])
         layout = "sbhd" if call["cu_seqlens"] is None else "thd"
         pairing = "adjacent" if call["remove_interleaving"] else "adjacent_to_half"
         key, _ = table_rules.rotation_key(2, width, pairing, "trailing", 1.0, None, bool(call["inverse"]))
-        tables = _table(call["cos"], **call), _table(call["sin"], **call)
+        tables = {name: _table(call[name], **call) for name in ("cos", "sin")}
         k_rope = None if call["k_pos_emb"] is None else call["k_pos_emb"].reshape(*t.shape[:-2], 1, width)
-        _, sources = _arguments.with_tables(t if k_rope is None else k_rope, tables, _rows(**call), width, 0, layout)
+        xs = arguments.members(t if k_rope is None else k_rope)
+        sources = arguments.from_tables(xs, tables, _rows(**call), width, 0, layout)
         if k_rope is not None:
-            _arguments.check_tensors(kv=t, k_pos_emb=k_rope)
-            v_dim = mla_kv_rules.check_split(t, k_rope, width, _compat.constant(call["v_dim"]), layout)
-            return tuple(_entry.fused(SplitKv, (key, layout, v_dim), (t, k_rope, *sources), backend))
-        overwrites = self._name != "fused_mla_rope_out_of_place"
+            arguments.check_tensors(kv=t, k_pos_emb=k_rope)
+            v_dim = mla_kv_rules.check_split(t, k_rope, width, compat.constant(call["v_dim"]), layout)
+            return tuple(entry.run(SplitKv(key, layout, v_dim), Joined(t, k_rope, sources), backend))
+        op, overwrites = Rotate(key, layout, len(flatten(sources))), self._name != "fused_mla_rope_out_of_place"
         if overwrites and not torch.compiler.is_compiling():
-            return _Overwrite.apply(t, key, layout, backend, *sources)
-        (out,) = _entry.rotate([t], sources, key, layout, backend, False)
+            return _Overwrite.apply(op, backend, t, *flatten(sources))
+        (out,) = entry.run(op, Rotated([t], sources), backend)
         if overwrites:  # The compiler drops this copy unless something reads `t` again.
             t.detach().copy_(out.detach())
         return out
@@ -82,18 +81,18 @@ class _Overwrite(torch.autograd.Function):
     """Like Megatron's, it hides the write from autograd, which would refuse it on the views that Megatron passes."""
 
     @staticmethod
-    def forward(ctx: Any, t: torch.Tensor, key: str, layout: str, backend: str, *sources: torch.Tensor) -> torch.Tensor:
-        _entry.rotate([t.data], sources, key, layout, backend, True)
-        if ctx.needs_input_grad[0]:
-            _ops.save(ctx, sources, key, layout)
-            ctx.backend = backend
+    def forward(ctx: Any, op: Rotate, backend: str, t: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        entry.run(RotateInPlace(op.key, op.layout, op.source_count), op.operands([t.data, *sources]), backend)
+        if ctx.needs_input_grad[2]:
+            # Autograd cannot save a tensor that was made in inference mode.
+            ctx.save_for_backward(*[each.clone() if each.is_inference() else each for each in sources])
+            ctx.op, ctx.backend = op.transposed(), backend
         return t
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        sources = ctx.saved_tensors
-        (out,) = _entry.rotate([grad], sources, decode(ctx.key).transposed.key, ctx.layout, ctx.backend, False)
-        return out, None, None, None, *[None] * len(sources)
+        (out,) = entry.run(ctx.op, ctx.op.operands([grad, *ctx.saved_tensors]), ctx.backend)
+        return None, None, out, *[None] * ctx.op.source_count
 
 
 def _obstacle(

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from shared_specs._parallel import ContextParallel
-from torch_rope._ops.positions.api import make_positions
-from torch_rope._ops.rotate.api import apply_angles
+from torch_rope import apply_angles, make_positions
 from torch_rope.integrations.megatron._route import Route, warn
 
 # Every optional argument that we know, with its meaning in the releases from before it was added.

@@ -9,7 +9,7 @@ import torch
 
 from shared_specs._patch import Patch
 from shared_specs._values import choice
-from torch_rope._runtime import backends as _dispatch
+from torch_rope._runtime import backends
 from torch_rope.integrations.transformers import _norm_fusion, _probe, _rebinding
 from torch_rope.integrations.transformers._recipe import Recipe
 
@@ -27,7 +27,7 @@ def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    choice("backend", backend, _dispatch.BACKENDS)
+    choice("backend", backend, backends.BACKENDS)
     modules = dict(model.named_modules())
 
     def undo() -> None:

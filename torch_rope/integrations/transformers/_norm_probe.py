@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_rope._device.tiling import MAX_NORM_WIDTH
+from torch_rope._ops.qk_norm.config import MAX_WIDTH
 
 _Settings = tuple[tuple[str, Any], ...]
 
@@ -50,7 +50,7 @@ def _kind(module: torch.nn.Module) -> tuple[type, _Settings, int] | None:
     if state != ["weight"] or not isinstance(module.weight, torch.Tensor) or not all(map(_is_plain, settings)):
         return None
     shape = module.weight.shape
-    return (type(module), settings, shape[0]) if len(shape) == 1 and 0 < shape[0] <= MAX_NORM_WIDTH else None
+    return (type(module), settings, shape[0]) if len(shape) == 1 and 0 < shape[0] <= MAX_WIDTH else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,22 +1,18 @@
 """A norm that has been put off, and the rotary call that runs it: in one kernel if it can, and else as it was."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from shared_specs._ops import tables as table_rules
-from torch_rope._ops.qk_norm.op import RmsNorm
-from torch_rope._ops.rotate import op as _ops
-from torch_rope._runtime import compat as _compat
-from torch_rope._runtime import entry as _entry
-from torch_rope._runtime import repeats as _repeats
-from torch_rope.integrations.transformers import _shortcut
+from torch_rope._ops.qk_norm.op import Normalised, RmsNorm
+from torch_rope._runtime import compat, entry
+from torch_rope._runtime.repeats import repeatable
+from torch_rope._runtime.sources import Sources
 from torch_rope.integrations.transformers._norm_probe import Norm
 from torch_rope.integrations.transformers._recipe import Recipe
 
-_SERIAL = itertools.count()
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -32,13 +28,27 @@ class Pending:
         self.transposed = not self.transposed
         return self
 
-    def arranged(self, x: torch.Tensor) -> torch.Tensor:
-        return x.transpose(1, 2) if self.transposed else x
+    def resolved(self) -> torch.Tensor:
+        return self.module(self.x).transpose(1, 2) if self.transposed else self.module(self.x)
 
-    def member(self) -> torch.Tensor:
+    def described(self) -> "_Member":
+        return _Member(self.x, self.weight, self.transposed, self.norm.eps, self.norm.zero_centered, self.norm.promotes)
+
+
+class _Member(NamedTuple):
+    """All that the kernel needs of a `Pending`."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    transposed: bool
+    eps: float
+    zero_centered: bool
+    promotes: bool
+
+    def like_result(self) -> torch.Tensor:
         """`x`, with the shape and dtype that the norm's result would have."""
-        x = self.arranged(self.x)
-        return x.to(torch.promote_types(x.dtype, self.weight.dtype)) if self.norm.promotes else x
+        x = self.x.transpose(1, 2) if self.transposed else self.x
+        return x.to(torch.promote_types(x.dtype, self.weight.dtype)) if self.promotes else x
 
 
 def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
@@ -54,7 +64,7 @@ def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
 
 
 def _is_as_probed(module: Any, norm: Norm) -> bool:
-    if type(module) is not norm.cls or _compat.is_hooked(module):
+    if type(module) is not norm.cls or compat.is_hooked(module):
         return False
     own = module.__dict__
     for name, method in norm.methods:
@@ -75,75 +85,45 @@ def _takes(x: Any, weight: Any, norm: Norm) -> bool:
 
 def fusing(recipe: Recipe, original: Callable[..., Any], backend: str) -> Callable[..., Any]:
     """`recipe.replacing`, for a call whose members may be pending."""
-    name, unfused = f"fusion {next(_SERIAL)}", recipe.replacing(original, backend)
+    unfused = recipe.replacing(original, backend)
+
+    @repeatable
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return run(recipe, args, kwargs, backend)
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        signature = None if torch.compiler.is_compiling() else _signature(name, args, kwargs, backend)
-        if signature is not None and (repeat := _repeats.recall(signature)) is not None:
-            return repeat(*args, *kwargs.values())
-        result = run(recipe, args, kwargs, backend, signature)
-        if result is not None:
-            return result
-        return unfused(*map(_resolved, args), **{name: _resolved(value) for name, value in kwargs.items()})
+        result = _call(fused, Pending.described, args, kwargs)
+        return _call(unfused, Pending.resolved, args, kwargs) if result is None else result
 
     return rotate
 
 
-def _resolved(value: Any) -> Any:
-    return value.arranged(value.module(value.x)) if isinstance(value, Pending) else value
+def _call(function: Callable[..., Any], convert: Callable[[Pending], Any], args: Sequence[Any], kwargs: Any) -> Any:
+    return function(
+        *[convert(value) if type(value) is Pending else value for value in args],
+        **{name: convert(value) if type(value) is Pending else value for name, value in kwargs.items()},
+    )
 
 
-def _signature(name: str, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Hashable:
-    values: list[Any] = []
-    norms: list[Any] = []
-    for value in (*args, *kwargs.values()):
-        if type(value) is Pending:
-            values += value.x, value.weight, value.transposed
-            norms += value.norm.eps, value.norm.zero_centered, value.norm.promotes
-        else:
-            values.append(value)
-    found = _shortcut.signature(name, values, {}, backend) if norms else None
-    return found and (found, *kwargs, *norms)
-
-
-def run(recipe: Recipe, args: Sequence[Any], kwargs: dict[str, Any], backend: str, signature: Hashable) -> Any:
+def run(recipe: Recipe, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Any:
     """The result of the norms and the rotation, or None unless one kernel can compute it."""
     if (bound := recipe.signature.bind(args, kwargs)) is None:
         return None
     members, tables, unsqueeze = bound
     pending, given = [each for each in members if each is not None], tuple([each is not None for each in members])
     if not pending or not all(
-        isinstance(each, Pending) and (each.x.ndim == 4 or not each.transposed) for each in pending
+        isinstance(each, _Member) and (each.x.ndim == 4 or not each.transposed) for each in pending
     ):
         return None
-    eps, zero_centered = pending[0].norm.eps, pending[0].norm.zero_centered
-    if any(each.norm.eps != eps or each.norm.zero_centered != zero_centered for each in pending):
+    eps, zero_centered = pending[0].eps, pending[0].zero_centered
+    if any(each.eps != eps or each.zero_centered != zero_centered for each in pending):
         return None
-    call = recipe.translate([None if each is None else each.member() for each in members], tables, unsqueeze)
+    call = recipe.translate([None if each is None else each.like_result() for each in members], tables, unsqueeze)
     if call is None:
         return None
     (xs, cos, sin), options = call
     form = (options["pairing"], options["placement"], 1.0, None, options["inverse"])
-    key, _ = table_rules.rotation_key(2, _compat.constant(options["rotary_dim"]), *form)
-    settings = (key, options["layout"], len(xs), _compat.constant(eps), zero_centered)
-    outs = _entry.fused(RmsNorm, settings, (*xs, *[each.weight for each in pending], cos, sin), backend)
-    as_given = cos is tables[0] and all(x.dtype == each.x.dtype for x, each in zip(xs, pending, strict=True))
-    if signature is not None and as_given and sin is tables[1] and _ops.uses_kernel(xs, tables, key, backend):
-        names = [*recipe.signature.names[: len(args)], *kwargs]
-        used = [*itertools.compress(recipe.signature.members, given), *recipe.signature.tables]
-        _repeats.remember(signature, _repeating(recipe, RmsNorm(*settings), list(map(names.index, used)), given))
-    return recipe.result(outs, given)
-
-
-def _repeating(recipe: Recipe, step: RmsNorm, places: list[int], given: tuple[bool, ...]) -> Callable[..., Any]:
-    """Takes a call with the same signature straight to its launch."""
-    *members, at_cos, at_sin = places
-
-    def repeat(*values: Any) -> Any:
-        xs = [values[at].arranged(values[at].x) for at in members]
-        tensors = (*xs, *[values[at].weight for at in members], values[at_cos], values[at_sin])
-        outs = step.outputs(*tensors)
-        step.launch(tensors, outs)
-        return recipe.result(outs, given)
-
-    return repeat
+    key, _ = table_rules.rotation_key(2, compat.constant(options["rotary_dim"]), *form)
+    op = RmsNorm(key, options["layout"], len(xs), compat.constant(eps), zero_centered)
+    operands = Normalised(xs, [each.weight for each in pending], Sources(cos=cos, sin=sin))
+    return recipe.result(entry.run(op, operands, backend), given)

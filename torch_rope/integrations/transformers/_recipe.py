@@ -1,9 +1,7 @@
 """A foreign rotary function, described as calls of `apply_cos_sin`."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +9,8 @@ import torch.nn.functional as F
 
 from shared_specs._checks import FLOATS, dtype_name
 from shared_specs._layouts import batch_and_length
-from torch_rope._ops.rotate.api import apply_cos_sin
-from torch_rope._runtime import repeats as _repeats
-from torch_rope.integrations.transformers import _shortcut
-
-_SERIAL = itertools.count()
+from torch_rope import apply_cos_sin
+from torch_rope._runtime.repeats import repeatable
 
 
 @dataclass(frozen=True)
@@ -75,34 +70,24 @@ class Recipe:
     bare: bool  # whether a lone member comes back by itself, and not in a tuple
 
     def replacing(self, original: Callable[..., Any], backend: str) -> Callable[..., Any]:
-        name = f"recipe {next(_SERIAL)}"
+        # In eager decoding, matching a call with its recipe would take as long as the operations that the kernel saves.
+        @repeatable
+        def on_kernel(*args: Any, **kwargs: Any) -> Any:
+            return self.run(args, kwargs, backend)
 
         def rotate(*args: Any, **kwargs: Any) -> Any:
-            signature = None if torch.compiler.is_compiling() else _shortcut.signature(name, args, kwargs, backend)
-            if signature is not None and (repeat := _repeats.recall(signature)) is not None:
-                return repeat(*args, *kwargs.values())
-            result = self.run(args, kwargs, backend, signature)
+            result = on_kernel(*args, **kwargs)
             return original(*args, **kwargs) if result is None else result
 
         return rotate
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str, signature: Hashable = None) -> Any:
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Any:
         """The function's result, or None for a call that is unlike those that were probed."""
         bound = self.signature.bind(args, kwargs)
-        if bound is None or torch.jit.is_tracing():
+        if bound is None or torch.jit.is_tracing() or (call := self.translate(*bound)) is None:
             return None
-        members, tables, _ = bound
-        if (call := self.translate(*bound)) is None:
-            return None
-        operands, options = call
-        given = tuple([x is not None for x in members])
-        outs = apply_cos_sin(*operands, **options, backend=backend)
-        if signature is not None and len(tables) == 2:
-            names = [*self.signature.names[: len(args)], *kwargs]
-            used = [*itertools.compress(self.signature.members, given), *self.signature.tables]
-            places = dict(zip(map(names.index, used), (*itertools.compress(members, given), *tables), strict=True))
-            _shortcut.remember(signature, places, operands, options, backend, partial(self.result, given=given))
-        return self.result(outs, given)
+        (operands, options), given = call, tuple([x is not None for x in bound[0]])
+        return self.result(apply_cos_sin(*operands, **options, backend=backend), given)
 
     def translate(
         self, members: list[Any], tables: list[Any], unsqueeze: Any

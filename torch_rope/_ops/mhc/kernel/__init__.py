@@ -1,1 +1,1 @@
-"""The kernels of mHC. All their tensors are contiguous, with one dimension of tokens."""
+"""The kernels of mHC. All their tensors are contiguous and aligned, with one dimension of tokens."""

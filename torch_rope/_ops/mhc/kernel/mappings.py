@@ -1,33 +1,54 @@
-"""From a token's projection and mean square to its three mappings, and back."""
+"""From a token's projection and mean square to its three mappings, and back.
 
-import dataclasses
+`given` holds the `statistics`, `alpha` and `bias`. The groups of logits are those of `h_pre`, `h_post` and `h_res`.
+"""
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from shared_specs import _mhc
-from shared_specs._ops import mhc as mhc_rules
-from torch_rope._device import intrinsics
+from shared_specs._mhc import MhcSpec
+from torch_rope._device import intrinsics, reduce
 from torch_rope._ops.mhc.kernel import sinkhorn
-from torch_rope._runtime.launch import Launcher, Tensors
-
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    streams: int
-    side: int
-    block_tokens: int
-    normalises: bool
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Tensors
 
 
 @triton.jit
-def _group(
-    ins: tl.tuple, start: tl.tensor, logit: tl.tensor, real: tl.tensor, live: tl.tensor, GROUP: tl.constexpr
-) -> tl.tuple:
-    """The projection, `alpha` and `bias` of one mapping."""
-    projection, bias = tl.load(ins[0] + start + logit, live, other=0), tl.load(ins[2] + logit, real, other=0)
-    return projection, tl.load(ins[1] + GROUP).to(tl.float32), bias.to(tl.float32)
+def _norm(given: tl.tuple, tokens: tl.tensor, SPEC: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """Where each token's mean square is, its root, and what multiplies the projection."""
+    LOGITS: tl.constexpr = FORM.streams * (FORM.streams + 2)
+    token = sinkhorn.locate(FORM)[0]
+    at = token * (LOGITS + 1) + LOGITS
+    square = tl.load(given.statistics + at, token < tokens, other=1)
+    root = tl.sqrt_rn(square + SPEC.norm_eps if SPEC.eps_inside_root else square)
+    return at, root, 1 / (root if SPEC.eps_inside_root else root + SPEC.norm_eps)
+
+
+@triton.jit
+def _locate(tokens: tl.tensor, GROUP: tl.constexpr, SPEC: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """A group's logits, their places in the statistics and in its mapping, and which are no padding, and exist."""
+    N: tl.constexpr = FORM.streams
+    token, row, column, real = sinkhorn.locate(FORM)
+    if GROUP < 2:
+        logit, at, real = GROUP * N + column, token * N + column, column < N
+    else:
+        logit = 2 * N + row * N + column
+        at = token * N * N + (row * N + column if SPEC.transposed else column * N + row)
+    return logit, token * (N * (N + 2) + 1) + logit, at, real, real & (token < tokens)
+
+
+@triton.jit
+def _logits(given: tl.tuple, places: tl.tuple, scale: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """And the normalised projection and the `alpha` that they are made of."""
+    logit, in_statistics, _, real, live = places
+    projection, bias = (
+        tl.load(given.statistics + in_statistics, live, other=0),
+        tl.load(given.bias + logit, real, other=0),
+    )
+    unit, alpha = projection * scale, tl.load(given.alpha + GROUP).to(tl.float32)
+    return alpha * unit + bias.to(tl.float32), unit, alpha
 
 
 @triton.jit
@@ -45,58 +66,70 @@ def _total(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_mappings(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, SPEC: tl.constexpr, FORM: tl.constexpr) -> None:
-    """`ins` is the statistics, `alpha` and `bias`. Backward, the mappings' gradients follow, and `outs` is the
-    statistics' gradient and each program's share of those of `alpha` and `bias`.
-    """
-    N: tl.constexpr = FORM.streams
-    LOGITS: tl.constexpr = N * (N + 2)
-    token, row, column, real_entries, _ = sinkhorn.locate(tokens, N, FORM.side, FORM.block_tokens)
-    start = token * (LOGITS + 1)
-    square = tl.load(ins[0] + start + LOGITS, token < tokens, other=1)
-    root = tl.sqrt_rn(square + SPEC.norm_eps if SPEC.eps_inside_root else square)
-    scale = 1 / (root if SPEC.eps_inside_root else root + SPEC.norm_eps)
-    by_scale = tl.full(square.shape, 0, tl.float32)
+def mhc_mappings(
+    given: tl.tuple, outs: tl.tuple, tokens: tl.int64, NORMALISES: tl.constexpr, SPEC: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    scale = _norm(given, tokens, SPEC, FORM)[2]
     for group in tl.static_range(3):
+        places = _locate(tokens, group, SPEC, FORM)
+        _, _, at, real, live = places
+        logits = _logits(given, places, scale, group)[0]
+        if group == 0:
+            mapping = _sigmoid(logits)[0] + SPEC.pre_eps
+        elif group == 1:
+            mapping = _sigmoid(logits)[0] * SPEC.post_scale
+        else:
+            mapping = sinkhorn.forward(logits, real, SPEC)[0] if NORMALISES else logits
+        tl.store(outs[group] + at, mapping, live)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def mhc_mappings_backward(
+    given: tl.tuple,
+    out: tl.tensor,
+    alpha_partials: tl.tensor,
+    bias_partials: tl.tensor,
+    tokens: tl.int64,
+    NORMALISES: tl.constexpr,
+    SPEC: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """`given` also holds the mappings' `grads`. `out` is the gradient of the statistics."""
+    LOGITS: tl.constexpr = FORM.streams * (FORM.streams + 2)
+    at_square, root, scale = _norm(given, tokens, SPEC, FORM)
+    program, by_scale = tl.program_id(0).to(tl.int64), tl.full(root.shape, 0, tl.float32)
+    for group in tl.static_range(3):
+        places = _locate(tokens, group, SPEC, FORM)
+        logit, in_statistics, at, real, live = places
+        logits, unit, alpha = _logits(given, places, scale, group)
+        grad = tl.load(given.grads[group] + at, live, other=0)
         if group < 2:
-            logit, at, real = group * N + column, token * N + column, column < N
-        else:
-            logit, real = 2 * N + row * N + column, real_entries
-            at = token * N * N + (row * N + column if SPEC.transposed else column * N + row)
-        live = real & (token < tokens)
-        projection, alpha, bias = _group(ins, start, logit, real, live, group)
-        unit = projection * scale
-        logits = alpha * unit + bias
-        if len(ins) == 3:
-            if group == 0:
-                mapping = _sigmoid(logits)[0] + SPEC.pre_eps
-            elif group == 1:
-                mapping = _sigmoid(logits)[0] * SPEC.post_scale
-            else:
-                mapping = sinkhorn.forward(logits, real, SPEC)[0] if FORM.normalises else logits
-            tl.store(outs[group] + at, mapping, live)
-        else:
-            grad = tl.load(ins[3 + group] + at, live, other=0)
-            if group < 2:
-                grad = intrinsics.term(grad, _sigmoid(logits)[1] * (SPEC.post_scale if group else 1.0))
-            elif FORM.normalises:
-                grad = sinkhorn.backward(grad, logits, real, SPEC)
-            by_alpha = intrinsics.term(grad, unit)
-            tl.store(outs[0] + start + logit, alpha * grad * scale, live)
-            tl.store(outs[1] + tl.program_id(0).to(tl.int64) * 3 + group, tl.sum(by_alpha))
-            tl.store(outs[2] + tl.program_id(0).to(tl.int64) * LOGITS + logit, tl.sum(grad, 0, keep_dims=True), real)
-            by_scale += alpha * _total(by_alpha)
-    if len(ins) > 3:
-        tl.store(outs[0] + start + LOGITS, tl.where(root > 0, -0.5 * by_scale * scale / root, 0.0), token < tokens)
+            grad = intrinsics.term(grad, _sigmoid(logits)[1] * (SPEC.post_scale if group else 1.0))
+        elif NORMALISES:
+            grad = sinkhorn.backward(grad, logits, real, SPEC)
+        by_alpha = intrinsics.term(grad, unit)
+        tl.store(out + in_statistics, alpha * grad * scale, live)
+        tl.store(alpha_partials + program * 3 + group, tl.sum(by_alpha))
+        tl.store(bias_partials + program * LOGITS + logit, tl.sum(grad, 0, keep_dims=True), real)
+        by_scale += alpha * _total(by_alpha)
+    by_square = tl.where(root > 0, -0.5 * by_scale * scale / root, 0.0)
+    tl.store(out + at_square, by_square, sinkhorn.locate(FORM)[0] < tokens)
 
 
-def partials(statistics: torch.Tensor, streams: int) -> list[torch.Tensor]:
-    """For the gradients of `alpha` and `bias`."""
-    programs = triton.cdiv(statistics.shape[:-1].numel(), sinkhorn.blocks(streams)[1])
-    return [statistics.new_empty(programs, size) for size in (3, mhc_rules.logit_count(streams))]
+def _grid(given: Any, spec: MhcSpec, streams: int, normalises: bool) -> tuple[int, dict[str, Any]]:
+    tokens, form = given.statistics.shape[:-1].numel(), sinkhorn.Form.of(streams)
+    shared = {"given": given, "tokens": tokens, "NORMALISES": normalises, "SPEC": spec, "FORM": form, "num_warps": 1}
+    return triton.cdiv(tokens, form.block_tokens), shared
 
 
-def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str, streams: int, normalises: bool) -> Launcher:
-    tokens, (side, block_tokens) = ins[0].shape[:-1].numel(), sinkhorn.blocks(streams)
-    arguments = tokens, _mhc.decode(key), _Form(streams, side, block_tokens, normalises)
-    return Launcher(mhc_mappings, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 1})
+def forward(plan: Plan, given: Any, outs: Tensors, *settings: Any) -> None:
+    programs, shared = _grid(given, *settings)
+    plan.launch(mhc_mappings, programs, outs=tuple(outs), **shared)
+
+
+def backward(plan: Plan, given: Any, outs: Tensors, *settings: Any) -> None:
+    """`outs` holds the gradients of the statistics, `alpha` and `bias`."""
+    programs, shared = _grid(given, *settings)
+    alpha, bias = (plan.scratch(programs, len(out)) for out in outs[1:])
+    plan.launch(mhc_mappings_backward, programs, out=outs[0], alpha_partials=alpha, bias_partials=bias, **shared)
+    reduce.add_up(plan, (alpha, bias), outs[1:])

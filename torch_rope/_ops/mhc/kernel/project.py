@@ -4,13 +4,16 @@ Tensor cores multiply bfloat16, so a wider number goes in as two parts, which to
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from torch_rope._device import intrinsics, tiling
-from torch_rope._runtime.launch import Launcher, Tensors
+from torch_rope._device import intrinsics, reduce, tiling
+from torch_rope._ops.mhc import config
+from torch_rope._runtime import backends
+from torch_rope._runtime.launch import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +24,6 @@ class _Form:
     block_tokens: int
     block_width: int
     block_logits: int
-    x_grad: bool = False
-    weight_grad: bool = False
     stages: int = 1
 
 
@@ -48,7 +49,9 @@ def _dot(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
-def mhc_project(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32, FORM: tl.constexpr) -> None:
+def mhc_project(
+    streams: tl.tensor, weights: tl.tensor, partials: tl.tensor, tokens: tl.int64, steps: tl.int32, FORM: tl.constexpr
+) -> None:
     """Each program takes `steps` blocks of some tokens' channels, and leaves partial sums."""
     runs = tl.cdiv(tl.cdiv(FORM.width, FORM.block_width), steps)
     run = tl.program_id(0) % runs
@@ -59,21 +62,25 @@ def mhc_project(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32
     for step in range(intrinsics.bound(steps)):
         channel = (run * steps + step) * FORM.block_width + tl.arange(0, FORM.block_width)[None, :]
         live = channel < FORM.width
-        x = tl.load(ins[0] + token[:, None] * FORM.width + channel, live & (token < tokens)[:, None], other=0)
-        weight = tl.load(ins[1] + logit[:, None] * FORM.width + channel, live & (logit < FORM.logits)[:, None], other=0)
+        x = tl.load(streams + token[:, None] * FORM.width + channel, live & (token < tokens)[:, None], other=0)
+        weight = tl.load(
+            weights + logit[:, None] * FORM.width + channel, live & (logit < FORM.logits)[:, None], other=0
+        )
         total = _dot(_parts(x), _parts(weight.T), total)
         squares += tl.sum(intrinsics.term(x.to(tl.float32), x.to(tl.float32), FORM.width % 2), 1)
-    row = outs[0] + (run * tokens + token) * (FORM.logits + 1)
+    row = partials + (run * tokens + token) * (FORM.logits + 1)
     tl.store(row[:, None] + logit[None, :], total, (token < tokens)[:, None] & (logit < FORM.logits)[None, :])
     tl.store(row + FORM.logits, squares / FORM.width, token < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
-def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32, FORM: tl.constexpr) -> None:
-    """A program takes some channels of all streams, for `steps` blocks of tokens. See `ProjectBackward`."""
+def mhc_project_backward(
+    given: tl.tuple, x_grad: tl.tensor, partials: tl.tensor, tokens: tl.int64, steps: tl.int32, FORM: tl.constexpr
+) -> None:
+    """A program takes some channels of all streams, for `steps` blocks of tokens. Either result may be None."""
     N: tl.constexpr = FORM.streams
     PARTS: tl.constexpr = (FORM.width + FORM.block_width - 1) // FORM.block_width
-    dtype: tl.constexpr = ins[0].dtype.element_ty
+    dtype: tl.constexpr = given.x.dtype.element_ty
     PRECISE: tl.constexpr = dtype != tl.bfloat16  # Otherwise the result's own rounding is as coarse as one part.
     run = (tl.program_id(0) // PARTS).to(tl.int64)
     channel = tl.program_id(0) % PARTS * FORM.block_width + tl.arange(0, FORM.block_width)[None, :]
@@ -85,12 +92,12 @@ def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps:
     weights: tl.tuple = ()
     totals: tl.tuple = ()
     for j in tl.static_range(N):
-        weights += (_parts(tl.load(ins[1] + in_weight + j * FORM.width, is_weight, other=0), PRECISE),)
+        weights += (_parts(tl.load(given.weight + in_weight + j * FORM.width, is_weight, other=0), PRECISE),)
         totals += (tl.full([FORM.block_logits, FORM.block_width], 0, tl.float32),)
 
     for step in tl.range(intrinsics.bound(steps), num_stages=FORM.stages):
         token = (run * steps + step) * FORM.block_tokens + tl.arange(0, FORM.block_tokens)
-        real, row = token < tokens, ins[2] + token * (FORM.logits + 1)
+        real, row = token < tokens, given.grad + token * (FORM.logits + 1)
         at, live = token[:, None] * (N * FORM.width) + channel, real[:, None] & (channel < FORM.width)
         by_logit = tl.load(row[:, None] + logit[None, :], real[:, None] & (logit < FORM.logits)[None, :], other=0)
         by_square = tl.load(row + FORM.logits, real) * (2.0 / (N * FORM.width))
@@ -98,32 +105,28 @@ def mhc_project_backward(ins: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps:
         grads: tl.tuple = ()
         sums: tl.tuple = ()
         for j in tl.static_range(N):
-            xs += (tl.load(ins[0] + at + j * FORM.width, live, other=0),)
-            if len(ins) > 3:
-                grads += (tl.load(ins[3] + at + j * FORM.width, live),)
-        if len(ins) > 3:
-            line = tl.load(ins[4] + token[:, None] * FORM.width + channel, live)
+            xs += (tl.load(given.x + at + j * FORM.width, live, other=0),)
+            if given.mixed is not None:
+                grads += (tl.load(given.mixed + at + j * FORM.width, live),)
+        if given.mixed is not None:
+            line = tl.load(given.line + token[:, None] * FORM.width + channel, live)
         for j in tl.static_range(N):
-            sums += (_dot(_parts(by_logit.T), _parts(xs[j]), totals[j]) if FORM.weight_grad else totals[j],)
-            if FORM.x_grad:
+            sums += (_dot(_parts(by_logit.T), _parts(xs[j]), totals[j]) if partials is not None else totals[j],)
+            if x_grad is not None:
                 total = _dot(_parts(by_logit, PRECISE), weights[j], tl.full(at.shape, 0, tl.float32))
                 total += by_square[:, None] * xs[j].to(tl.float32)
-                if len(ins) > 3:
-                    total += tl.load(ins[5] + token * N + j, real)[:, None] * line.to(tl.float32)
+                if given.mixed is not None:
+                    total += tl.load(given.h_pre + token * N + j, real)[:, None] * line.to(tl.float32)
                     for i in tl.static_range(N):
-                        total += tl.load(ins[6] + (token * N + j) * N + i, real)[:, None] * grads[i].to(tl.float32)
-                tl.store(outs[0] + at + j * FORM.width, intrinsics.narrow(total, dtype), live)
+                        total += tl.load(given.h_res + (token * N + j) * N + i, real)[:, None] * grads[i].to(tl.float32)
+                tl.store(x_grad + at + j * FORM.width, intrinsics.narrow(total, dtype), live)
         totals = sums
 
-    for j in tl.static_range(N if FORM.weight_grad else 0):
-        tl.store(
-            outs[len(outs) - 1] + run * (FORM.logits * N * FORM.width) + in_weight + j * FORM.width,
-            totals[j],
-            is_weight,
-        )
+    for j in tl.static_range(N if partials is not None else 0):
+        tl.store(partials + run * (FORM.logits * N * FORM.width) + in_weight + j * FORM.width, totals[j], is_weight)
 
 
-def _form(x: torch.Tensor, logits: int, tile: tiling.Skinny) -> _Form:
+def _form(x: torch.Tensor, logits: int, tile: config.Skinny) -> _Form:
     """More logits and wider numbers take more registers and shared memory, so their blocks are narrower."""
     block_logits = max(16, tiling.power_above(logits))
     block_width = max(16, tile.width * 64 // max(64, block_logits * x.itemsize, 32 * x.itemsize))
@@ -136,41 +139,38 @@ def _runs(blocks: int, others: int, programs: int) -> int:
     return triton.cdiv(blocks, triton.cdiv(blocks, max(1, programs // max(others, 1)))) if blocks else 0
 
 
-def partials(x: torch.Tensor, logits: int, processors: int) -> torch.Tensor:
-    """For `plan`, whose x is `[tokens, 1, channels]`. The fewer the tokens, the more programs share each."""
-    form = _form(x, logits, tiling.MHC_PROJECT)
-    programs = processors * tiling.MHC_PROJECT.per_processor
-    runs = _runs(triton.cdiv(form.width, form.block_width), triton.cdiv(len(x), form.block_tokens), programs)
-    return x.new_empty(runs, len(x), logits + 1, dtype=torch.float32)
-
-
-def plan(ins: Tensors, outs: Tensors, sources: Tensors) -> Launcher:
-    (x, weight), runs, tile = ins, len(outs[0]), tiling.MHC_PROJECT
+def forward(plan: Plan, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """The fewer the tokens, the more programs share each."""
+    x, tile = x.view(-1, 1, weight.shape[1]), config.PROJECT
     form = _form(x, len(weight), tile)
-    arguments = len(x), triton.cdiv(triton.cdiv(form.width, form.block_width), runs), form
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return Launcher(mhc_project, runs * triton.cdiv(len(x), form.block_tokens), arguments, options)
+    across, down = triton.cdiv(form.width, form.block_width), triton.cdiv(len(x), form.block_tokens)
+    runs = _runs(across, down, backends.processors(plan.device) * tile.per_processor)
+    partials = plan.scratch(runs, len(x), len(weight) + 1)
+    sizes = {"tokens": len(x), "steps": triton.cdiv(across, runs), "num_warps": tile.warps, "num_stages": tile.stages}
+    plan.launch(mhc_project, runs * down, streams=x, weights=weight, partials=partials, FORM=form, **sizes)
+    reduce.add_up(plan, [partials], [out])
 
 
-def _backward_tile(x: torch.Tensor) -> tiling.Skinny:
-    return tiling.MHC_PROJECT_BACKWARD if x.shape[1] == 1 else tiling.MHC_BLOCK_BACKWARD
+def backward(plan: Plan, given: Any, x_grad: torch.Tensor, weight_grad: torch.Tensor | None = None) -> None:
+    """`given` holds the operands of `ProjectBackward`."""
+    flat = type(given)(given.x.view(-1, 1, given.weight.shape[1]), given.weight, given.grad)
+    given = flat if given.mixed is None else given._replace(x=given.x.view(-1, *given.x.shape[-2:]))
+    if weight_grad is not None and given.x.shape[1] > 4:  # Both gradients would not fit in the registers.
+        _backward(plan, given, x_grad, None)
+        _backward(plan, flat, None, weight_grad)
+    else:
+        _backward(plan, given, x_grad, weight_grad)
 
 
-def backward_runs(x: torch.Tensor, logits: int, processors: int) -> int:
-    """How many partial sums of the weight's gradient there are."""
-    tile = _backward_tile(x)
-    form = _form(x, logits, tile)
-    across = triton.cdiv(form.width, form.block_width)
-    return _runs(triton.cdiv(len(x), form.block_tokens), across, processors * tile.per_processor)
-
-
-def plan_backward(
-    ins: Tensors, outs: Tensors, sources: Tensors, runs: int, x_grad: bool, weight_grad: bool
-) -> Launcher:
-    x, tile = ins[0], _backward_tile(ins[0])
+def _backward(plan: Plan, given: Any, x_grad: torch.Tensor | None, weight_grad: torch.Tensor | None) -> None:
+    x, tile = given.x, config.PROJECT_BACKWARD if given.x.shape[1] == 1 else config.BLOCK_BACKWARD
     # Compute capability 8.6 has 99 KB of shared memory.
     stages = 1 if x.shape[1] > 7 and x.dtype != torch.bfloat16 else tile.stages
-    form = dataclasses.replace(_form(x, len(ins[1]), tile), x_grad=x_grad, weight_grad=weight_grad, stages=stages)
-    arguments = len(x), triton.cdiv(triton.cdiv(len(x), form.block_tokens), max(runs, 1)), form
-    options = {"num_warps": tile.warps, "num_stages": stages}
-    return Launcher(mhc_project_backward, runs * triton.cdiv(form.width, form.block_width), arguments, options)
+    form = dataclasses.replace(_form(x, len(given.weight), tile), stages=stages)
+    across, down = triton.cdiv(form.width, form.block_width), triton.cdiv(len(x), form.block_tokens)
+    runs = _runs(down, across, backends.processors(plan.device) * tile.per_processor)
+    partials = None if weight_grad is None else plan.scratch(runs, *weight_grad.shape)
+    sizes = {"tokens": len(x), "steps": triton.cdiv(down, max(runs, 1)), "num_warps": tile.warps, "num_stages": stages}
+    plan.launch(mhc_project_backward, runs * across, given=given, x_grad=x_grad, partials=partials, FORM=form, **sizes)
+    if partials is not None and weight_grad is not None:
+        reduce.add_up(plan, [partials], [weight_grad])

@@ -1,11 +1,27 @@
 """Sinkhorn's iteration on `[tokens, n, n]`, whose backward pass repeats it instead of reading its iterates."""
 
+from dataclasses import dataclass
+
+import torch
 import triton
 import triton.language as tl
 
-from shared_specs import _mhc
+from shared_specs._mhc import MhcSpec
 from torch_rope._device import intrinsics, tiling
-from torch_rope._runtime.launch import Launcher, Tensors
+from torch_rope._ops.mhc import config
+from torch_rope._runtime.launch import Plan
+
+
+@dataclass(frozen=True)
+class Form:
+    streams: int
+    side: int  # of a padded matrix
+    block_tokens: int
+
+    @classmethod
+    def of(cls, streams: int) -> "Form":
+        side = max(2, tiling.power_above(streams))
+        return cls(streams, side, config.SINKHORN_ENTRIES // side**2)
 
 
 @triton.jit
@@ -34,43 +50,44 @@ def backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, SPEC: tl.const
 
 
 @triton.jit
-def locate(tokens: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
-    """This program's tokens, the rows and the columns of their matrices, and which of these entries exist."""
-    token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None, None]
-    row, column = tl.arange(0, BLOCK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
-    real = (row < N) & (column < N)
-    return token, row, column, real, real & (token < tokens)
+def locate(FORM: tl.constexpr) -> tl.tuple:
+    """This program's tokens, the rows and the columns of their matrices, and which of these entries are no padding."""
+    token = (tl.program_id(0).to(tl.int64) * FORM.block_tokens + tl.arange(0, FORM.block_tokens))[:, None, None]
+    row, column = tl.arange(0, FORM.side)[None, :, None], tl.arange(0, FORM.side)[None, None, :]
+    return token, row, column, (row < FORM.streams) & (column < FORM.streams)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_sinkhorn(
-    ins: tl.tuple,
-    outs: tl.tuple,
+    logits: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
     tokens: tl.int64,
-    N: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr,
+    BACKWARD: tl.constexpr,
     SPEC: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    """Backward, the gradient follows the logits."""
-    token, row, column, real, live = locate(tokens, N, BLOCK, TOKENS)
-    at = (token * N + row) * N + column
-    logits = tl.load(ins[0] + at, live, other=0).to(tl.float32)
-    if len(ins) == 1:
-        result = forward(logits, real, SPEC)[0]
+    token, row, column, real = locate(FORM)
+    at, live = (token * FORM.streams + row) * FORM.streams + column, real & (token < tokens)
+    matrix = tl.load(logits + at, live, other=0).to(tl.float32)
+    if BACKWARD:
+        result = backward(tl.load(grad + at, live, other=0).to(tl.float32), matrix, real, SPEC)
     else:
-        result = backward(tl.load(ins[1] + at, live, other=0).to(tl.float32), logits, real, SPEC)
-    tl.store(outs[0] + at, intrinsics.narrow(result, outs[0].dtype.element_ty), live)
+        result = forward(matrix, real, SPEC)[0]
+    tl.store(out + at, intrinsics.narrow(result, out.dtype.element_ty), live)
 
 
-def blocks(streams: int) -> tuple[int, int]:
-    """The padded side of a matrix, and a program's tokens."""
-    side = max(2, tiling.power_above(streams))
-    return side, tiling.SINKHORN_ENTRIES // side**2
-
-
-def plan(ins: Tensors, outs: Tensors, sources: Tensors, key: str) -> Launcher:
-    tokens, streams = ins[0].shape[:-2].numel(), ins[0].shape[-1]
-    side, block_tokens = blocks(streams)
-    arguments = tokens, streams, side, block_tokens, _mhc.decode(key)
-    return Launcher(mhc_sinkhorn, triton.cdiv(tokens, block_tokens), arguments, {"num_warps": 1})
+def launch(
+    plan: Plan, logits: torch.Tensor, grad: torch.Tensor | None, out: torch.Tensor, spec: MhcSpec, backward: bool
+) -> None:
+    tokens, form = logits.shape[:-2].numel(), Form.of(logits.shape[-1])
+    settings = {"BACKWARD": backward, "SPEC": spec, "FORM": form, "num_warps": 1}
+    plan.launch(
+        mhc_sinkhorn,
+        triton.cdiv(tokens, form.block_tokens),
+        logits=logits,
+        grad=grad,
+        out=out,
+        tokens=tokens,
+        **settings,
+    )

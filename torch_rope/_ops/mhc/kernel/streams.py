@@ -1,12 +1,14 @@
 """One pass over a token's streams, for every sum and product that mixing them takes, forward or backward."""
 
 import dataclasses
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from torch_rope._device import intrinsics, tiling
-from torch_rope._runtime.launch import Launcher, Tensors
+from torch_rope._ops.mhc import config
+from torch_rope._runtime.launch import Plan
 
 _VECTOR = tl.constexpr(8)
 
@@ -19,26 +21,14 @@ class _Form:
     threads: int
     stages: int
     flipped: bool
-    # Where each of `Pass`'s tensors is among the inputs or the outputs, or -1.
-    x: int = -1
-    other: int = -1
-    line: int = -1
-    bias: int = -1
-    matrix: int = -1
-    spread: int = -1
-    gather: int = -1
-    mixed: int = -1
-    gathered: int = -1
-    line_dots: int = -1
-    other_dots: int = -1
 
 
 @triton.jit
-def _numbers(tensors: tl.tuple, AT: tl.constexpr, token: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def _numbers(first: tl.tensor, token: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     found: tl.tuple = ()
-    if AT >= 0:
+    if first is not None:
         for index in tl.static_range(COUNT):
-            found += (tl.load(tensors[AT] + token * COUNT + index).to(tl.float32),)
+            found += (tl.load(first + token * COUNT + index).to(tl.float32),)
     return found
 
 
@@ -67,58 +57,59 @@ def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple, FORM: tl.constexp
 
 
 @triton.jit
-def mhc_streams(ins: tl.tuple, outs: tl.tuple, FORM: tl.constexpr) -> None:
+def mhc_streams(given: tl.tuple, outs: tl.tuple, FORM: tl.constexpr) -> None:
+    """`Pass` explains the names. What was not given or is not wanted is None."""
     N: tl.constexpr = FORM.streams
     PARTS: tl.constexpr = (FORM.width + FORM.span - 1) // FORM.span
     token, first = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS * FORM.span
-    matrix = _numbers(ins, FORM.matrix, token, N * N)
-    spread, gather = _numbers(ins, FORM.spread, token, N), _numbers(ins, FORM.gather, token, N)
+    matrix = _numbers(given.matrix, token, N * N)
+    spread, gather = _numbers(given.spread, token, N), _numbers(given.gather, token, N)
     line_sums: tl.tuple = ()
     other_sums: tl.tuple = ()
     for index in tl.static_range(N * N):
-        if FORM.line_dots >= 0 and index < N:
+        if outs.line_dots is not None and index < N:
             line_sums += (tl.full([FORM.threads], 0, tl.float32),)
-        if FORM.other_dots >= 0:
+        if outs.other_dots is not None:
             other_sums += (tl.full([FORM.threads], 0, tl.float32),)
 
     for done in tl.range(0, FORM.span, FORM.threads * 8, num_stages=FORM.stages):
         channel = first + done + tl.arange(0, FORM.threads)[:, None] * _VECTOR + tl.arange(0, _VECTOR)[None, :]
         in_streams, in_line, live = token * N * FORM.width + channel, token * FORM.width + channel, channel < FORM.width
-        xs = _streams(ins[FORM.x] + in_streams, live, FORM)
-        if FORM.line >= 0:
-            line = tl.load(ins[FORM.line] + in_line, live, other=0).to(tl.float32)
-            if FORM.bias >= 0:
-                line += tl.load(ins[FORM.bias] + channel, live, other=0).to(tl.float32)
-        if FORM.other_dots >= 0:
-            others = _streams(ins[FORM.other] + in_streams, live, FORM)
+        xs = _streams(given.x + in_streams, live, FORM)
+        if given.line is not None:
+            line = tl.load(given.line + in_line, live, other=0).to(tl.float32)
+            if given.bias is not None:
+                line += tl.load(given.bias + channel, live, other=0).to(tl.float32)
+        if outs.other_dots is not None:
+            others = _streams(given.other + in_streams, live, FORM)
             other_sums = _with_dots(other_sums, others if FORM.flipped else xs, xs if FORM.flipped else others, FORM)
-        if FORM.line_dots >= 0:
+        if outs.line_dots is not None:
             line_sums = _with_dots(line_sums, xs, (line,), FORM)
-        if FORM.gathered >= 0:
+        if outs.gathered is not None:
             total = gather[0] * xs[0]
             for j in tl.static_range(1, N):
                 total += gather[j] * xs[j]
-            _store(outs[FORM.gathered] + in_line, total, live)
-        for i in tl.static_range(N if FORM.mixed >= 0 else 0):
-            mixed = spread[i] * line if FORM.spread >= 0 else tl.full(channel.shape, 0, tl.float32)
-            for j in tl.static_range(N if FORM.matrix >= 0 else 0):
+            _store(outs.gathered + in_line, total, live)
+        for i in tl.static_range(N if outs.mixed is not None else 0):
+            mixed = spread[i] * line if given.spread is not None else tl.full(channel.shape, 0, tl.float32)
+            for j in tl.static_range(N if given.matrix is not None else 0):
                 mixed += matrix[i * N + j if FORM.flipped else j * N + i] * xs[j]
-            _store(outs[FORM.mixed] + in_streams + i * FORM.width, mixed, live)
+            _store(outs.mixed + in_streams + i * FORM.width, mixed, live)
 
     for index in tl.static_range(len(line_sums)):
-        _store(outs[FORM.line_dots] + token * N + index, tl.sum(line_sums[index]))
+        _store(outs.line_dots + token * N + index, tl.sum(line_sums[index]))
     for index in tl.static_range(len(other_sums)):
-        _store(outs[FORM.other_dots] + token * N * N + index, tl.sum(other_sums[index]))
+        _store(outs.other_dots + token * N * N + index, tl.sum(other_sums[index]))
 
 
-def plan(ins: Tensors, outs: Tensors, sources: Tensors, given: str, wanted: str, flipped: bool) -> Launcher:
-    streams, width = ins[0].shape[-2:]
-    tuning = tiling.STREAM_DOTS if "dots" in wanted else tiling.STREAMS
+def launch(plan: Plan, given: Any, outs: Any, flipped: bool) -> None:
+    streams, width = given.x.shape[-2:]
+    has_dots = outs.line_dots is not None or outs.other_dots is not None
+    tuning = config.STREAM_DOTS if has_dots else config.STREAMS
     threads = max(32, min(32 * tuning.warps, tiling.power_above(width) // 8))
-    span = width if "dots" in wanted else 8 * threads
-    places = {name: at for names in (given, wanted) for at, name in enumerate(names.split())}
+    span = width if has_dots else 8 * threads
     # The stages of more than four 16-bit streams might not fit in shared memory.
-    stages = tuning.stages if streams * ins[0].itemsize <= 8 else 1
-    form = _Form(streams, width, span, threads, stages, flipped, **places)
-    programs = ins[0].numel() // (streams * width) * triton.cdiv(width, span)
-    return Launcher(mhc_streams, programs, (form,), {"num_warps": threads // 32})
+    stages = tuning.stages if streams * given.x.itemsize <= 8 else 1
+    form = _Form(streams, width, span, threads, stages, flipped)
+    programs = given.x.shape[:-2].numel() * triton.cdiv(width, span)
+    plan.launch(mhc_streams, programs, given=given, outs=outs, FORM=form, num_warps=threads // 32)

@@ -1,6 +1,5 @@
-"""What the steps of mHC share."""
+"""What the ops of mHC share."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,11 +7,18 @@ import torch
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
 from shared_specs._ops import mhc as mhc_rules
-from torch_rope._ops.rotate.op import Tensors
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Given, Labels, flatten, with_tensors
 
 
-def obstacle(tensors: Tensors, streams: int, key: str | None = None) -> Obstacle | None:
-    if any(tensor.dtype == torch.float64 for tensor in tensors):
+def labels(tokens: int, *results: int, **operands: int) -> Labels:
+    """For tensors that have `tokens` dimensions of tokens, and then so many others."""
+    dims = dict(zip(operands, mhc_rules.labels(tokens, *operands.values()), strict=True))
+    return dims, mhc_rules.labels(tokens, *results)
+
+
+def obstacle(given: Any, streams: int, key: str | None = None) -> Obstacle | None:
+    if any(tensor.dtype == torch.float64 for tensor in flatten(given)):
         return Obstacle("the kernel does not compute in float64")
     return mhc_rules.obstacle(streams, _mhc.decode(key).iterations if key else 0)
 
@@ -26,18 +32,8 @@ def like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(plan: Plan, given: Given) -> Given:
     """Aligned too, so that the width alone says whether a thread loads several channels at once."""
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
-
-
-def run(plan: Any, ins: Tensors, outs: Tensors, *settings: Hashable) -> None:
-    from torch_rope._runtime import launch
-
-    launch.run(plan, [_dense(tensor) for tensor in ins], outs, (), *settings)
-
-
-def add_up(partials: Tensors, outs: Tensors) -> None:
-    from torch_rope._device import reduce as sums
-
-    run(sums.plan, partials, outs)
+    return with_tensors(
+        given, [x if x.is_contiguous() and plan.is_aligned(x) else plan.copy(x) for x in flatten(given)]
+    )

@@ -4,29 +4,39 @@ The mixed streams belong to the first half, but only the second computes them. T
 that take no memory, through which their gradient comes back. So one kernel can write the whole gradient of the streams.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from shared_specs._backends import Obstacle
+from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.mhc.op.coefficients import Mappings, MappingsBackward, Project, ProjectBackward
-from torch_rope._ops.mhc.op.mixing import Aggregate, Combine, Pass, weighted
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import op as _fusion
-from torch_rope._runtime.op import Anchor
+from torch_rope._ops.mhc.op.coefficients import (
+    Mappings,
+    Project,
+    Projected,
+    ProjectionGradient,
+    Statistics,
+    project_backward,
+)
+from torch_rope._ops.mhc.op.mixing import Aggregate, Combine, Gathered, Mixed, one_pass, weighted
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
+
+
+class Opening(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
+    alpha: torch.Tensor
+    bias: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Open(_fusion.Step):
-    """Takes `x`, the weight, `alpha` and `bias`.
+class Open(Op[Opening]):
+    """Gives the layer's input, `h_post` and the anchor, and as residuals `h_res`, `h_pre` and the statistics."""
 
-    Gives the layer's input, `h_post` and the anchor, and as residuals `h_res`, `h_pre` and the statistics.
-    """
-
-    name = "mhc_open"
-    residuals = 3
+    name, takes, residuals = "mhc_open", Opening, 3
     key: str
     streams: int
 
@@ -34,58 +44,80 @@ class Open(_fusion.Step):
     def _mappings(self) -> Mappings:
         return Mappings(self.key, self.streams)
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        x, weight, *parameters = tensors
-        (statistics,) = Project().portable(x, weight)
-        h_pre, h_post, h_res = self._mappings.portable(statistics, *parameters)
-        anchor = Anchor().portable(weighted(*base.widened(x, h_res)))[0].to(x.dtype)
-        return *Aggregate().portable(x, h_pre), h_post, anchor, h_res.detach(), h_pre.detach(), statistics.detach()
+    def labels(self, given: Opening) -> Labels:
+        return base.labels(given.x.ndim - 2, 1, 1, 2, 2, 1, 1, x=2)
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        return Project().obstacle(*tensors[:2]) or self._mappings.obstacle(*tensors[2:])
+    def portable(self, given: Opening) -> Tensors:
+        x, weight, alpha, bias = given
+        (statistics,) = Project().portable(Projected(x, weight))
+        h_pre, h_post, h_res = self._mappings.portable(Statistics(statistics, alpha, bias))
+        (gathered,), zeros = (
+            Aggregate().portable(Gathered(x, h_pre)),
+            anchor.zeros_like(weighted(*base.widened(x, h_res))),
+        )
+        return gathered, h_post, zeros.to(x.dtype), h_res.detach(), h_pre.detach(), statistics.detach()
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        x, (statistics,) = tensors[0], Project().outputs(*tensors[:2])
-        h_pre, h_post, h_res = self._mappings.outputs(statistics)
-        return [*Aggregate().outputs(x, h_pre), h_post, *Anchor().outputs(x), h_res, h_pre, statistics]
+    def obstacle(self, given: Opening) -> Obstacle | None:
+        return Project().obstacle(Projected(given.x, given.weight)) or base.obstacle(given, self.streams, self.key)
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        x, (gathered, h_post, anchor, h_res, h_pre, statistics) = tensors[0].contiguous(), outs
-        Project().launch([x, tensors[1]], [statistics])
-        self._mappings.launch([statistics, *tensors[2:]], [h_pre, h_post, h_res])
-        Aggregate().launch([x, h_pre], [gathered])
-        Anchor().launch([x], [anchor])
+    def outputs(self, given: Opening) -> list[torch.Tensor]:
+        x, weight, alpha, bias = given
+        (statistics,) = Project().outputs(Projected(x, weight))
+        h_pre, h_post, h_res = self._mappings.outputs(Statistics(statistics, alpha, bias))
+        return [*Aggregate().outputs(Gathered(x, h_pre)), h_post, anchor.empty(x, x.shape), h_res, h_pre, statistics]
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        x, weight, alpha, bias, h_res, h_pre, statistics = saved
-        x, line, post_grad, mixed = (each.contiguous() for each in (x, *grads))
-        pre_grad, res_grad = Pass("x line other", "line_dots other_dots")(x, line, mixed)
-        by_mappings = MappingsBackward(self.key, self.streams)(statistics, alpha, bias, pre_grad, post_grad, res_grad)
-        grads = ProjectBackward(needed[1])(x, weight, by_mappings[0], mixed, line, h_pre, h_res)
-        return grads[0], grads[1] if needed[1] else None, *by_mappings[1:]
+    def kernel(self, plan: Plan, given: Opening, outs: Tensors) -> None:
+        (x, weight, alpha, bias), (gathered, h_post, zeros, h_res, h_pre, statistics) = base.dense(plan, given), outs
+        Project().kernel(plan, Projected(x, weight), [statistics])
+        self._mappings.kernel(plan, Statistics(statistics, alpha, bias), [h_pre, h_post, h_res])
+        Aggregate().kernel(plan, Gathered(x, h_pre), [gathered])
+        anchor.fill(plan, zeros)
+
+    def backward(self, back: Backward[Opening]) -> Gradients:
+        (x, weight, alpha, bias), (h_res, h_pre, statistics) = back.saved, back.residuals
+        x, line, post_grad, mixed = (each.contiguous() for each in (x, *back.grads))
+        pre_grad, res_grad = one_pass("line_dots other_dots", x=x, line=line, other=mixed)
+        grads = self._mappings.backward(
+            Backward(Statistics(statistics, alpha, bias), (), (pre_grad, post_grad, res_grad), back.needed)
+        )
+        given = ProjectionGradient(x, weight, flatten(grads["statistics"])[0], mixed, line, h_pre, h_res)
+        return {**project_backward(given, back.needed), "alpha": grads["alpha"], "bias": grads["bias"]}
+
+
+class Closing(NamedTuple):
+    """`x` and `h_res` are detached, since their gradients go by the anchor."""
+
+    anchor: torch.Tensor
+    x: torch.Tensor
+    h_res: torch.Tensor
+    h_post: torch.Tensor
+    branch: torch.Tensor
+
+    @property
+    def mixed(self) -> Mixed:
+        return Mixed(self.x, self.h_res, self.h_post, self.branch)
 
 
 @dataclass(frozen=True)
-class Close(_fusion.Step):
-    """Takes the anchor, and then what `Combine` does, with `x` and `h_res` detached."""
+class Close(Op[Closing]):
+    name, takes, saves = "mhc_close", Closing, ("h_post", "branch")
 
-    name = "mhc_close"
+    def labels(self, given: Closing) -> Labels:
+        return base.labels(given.x.ndim - 2, 2, anchor=2, x=2, h_res=2, h_post=1, branch=1)
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        return [Combine().portable(*tensors[1:])[0] + tensors[0]]
+    def portable(self, given: Closing) -> Tensors:
+        return [Combine().portable(given.mixed)[0] + given.anchor]
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        return Combine().obstacle(*tensors[1:])
+    def obstacle(self, given: Closing) -> Obstacle | None:
+        return Combine().obstacle(given.mixed)
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return Combine().outputs(*tensors[1:])
+    def outputs(self, given: Closing) -> list[torch.Tensor]:
+        return Combine().outputs(given.mixed)
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        Combine().launch(tensors[1:], outs)
+    def kernel(self, plan: Plan, given: Closing, outs: Tensors) -> None:
+        Combine().kernel(plan, given.mixed, outs)
 
-    def unsaved(self) -> int:
-        return 3
-
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        grad = grads[0].contiguous()
-        return grad, None, None, *Pass("x gather line", "line_dots gathered")(grad, *saved)
+    def backward(self, back: Backward[Closing]) -> Gradients:
+        grad = back.grads[0].contiguous()
+        h_post, branch = one_pass("line_dots gathered", x=grad, gather=back.saved.h_post, line=back.saved.branch)
+        return {"anchor": grad, "h_post": h_post, "branch": branch}

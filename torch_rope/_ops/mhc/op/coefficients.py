@@ -5,105 +5,114 @@ A token's statistics are its projection, and then its mean square.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import backends as _dispatch
-from torch_rope._runtime import op as _fusion
+from torch_rope._runtime import operators
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
+
+
+class Logits(NamedTuple):
+    logits: torch.Tensor
+    grad: torch.Tensor | None = None  # Stored programs hold the backward pass as this op with a gradient.
 
 
 @dataclass(frozen=True)
-class Sinkhorn(_fusion.Step):
-    name = "mhc_sinkhorn"
+class Sinkhorn(Op[Logits]):
+    name, takes = "mhc_sinkhorn", Logits
     key: str
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
+    def labels(self, given: Logits) -> Labels:
+        return base.labels(given.logits.ndim - 2, 2, logits=2)
+
+    def portable(self, given: Logits) -> Tensors:
         spec = _mhc.decode(self.key)
-        matrix = base.widened(*tensors)[0].softmax(-1) + spec.sinkhorn_eps
+        matrix = base.widened(given.logits)[0].softmax(-1) + spec.sinkhorn_eps
         for step in range(2 * spec.iterations - 1):
             matrix = matrix / (matrix.sum(step % 2 - 2, keepdim=True) + spec.sinkhorn_eps)
-        return [matrix.to(tensors[0].dtype)]
+        return [matrix.to(given.logits.dtype)]
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        return base.obstacle(tensors, tensors[0].shape[-1], self.key)
+    def obstacle(self, given: Logits) -> Obstacle | None:
+        return base.obstacle(given, given.logits.shape[-1], self.key)
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [base.like(tensors[0])]
+    def outputs(self, given: Logits) -> list[torch.Tensor]:
+        return [base.like(given.logits)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Logits, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import sinkhorn
 
-        base.run(sinkhorn.plan, tensors, outs, self.key)
+        sinkhorn.launch(plan, *base.dense(plan, given), outs[0], _mhc.decode(self.key), given.grad is not None)
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return self(*saved, *grads)  # With a second tensor, the kernel runs backward.
+    def backward(self, back: Backward[Logits]) -> Gradients:
+        return {"logits": operators.kernel(self, Logits(back.saved.logits, *back.grads))}
+
+
+class Projected(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Project(_fusion.Step):
-    """Takes `x` and the weight."""
+class Project(Op[Projected]):
+    name, takes = "mhc_project", Projected
 
-    name = "mhc_project"
+    def labels(self, given: Projected) -> Labels:
+        return base.labels(given.x.ndim - 2, 1, x=2)
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        x, weight = base.widened(tensors[0].flatten(-2), tensors[1])
+    def portable(self, given: Projected) -> Tensors:
+        x, weight = base.widened(given.x.flatten(-2), given.weight)
         return [torch.cat([x @ weight.T, x.square().mean(-1, keepdim=True)], -1)]
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        if tensors[1].numel() >= 2**31:
+    def obstacle(self, given: Projected) -> Obstacle | None:
+        if given.weight.numel() >= 2**31:
             return Obstacle("the kernel needs a weight of under 2**31 elements")
-        return base.obstacle(tensors, tensors[0].shape[-2])
+        return base.obstacle(given, given.x.shape[-2])
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [tensors[0].new_empty((*tensors[0].shape[:-2], tensors[1].shape[0] + 1), dtype=torch.float32)]
+    def outputs(self, given: Projected) -> list[torch.Tensor]:
+        return [given.x.new_empty((*given.x.shape[:-2], given.weight.shape[0] + 1), dtype=torch.float32)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Projected, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import project
 
-        x, weight = tensors[0].reshape(-1, 1, tensors[1].shape[1]), tensors[1]
-        partials = project.partials(x, len(weight), _dispatch.processors(x.device))
-        base.run(project.plan, [x, weight], [partials])
-        base.add_up([partials], outs)
+        project.forward(plan, *base.dense(plan, given), outs[0])
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return ProjectBackward(needed[1])(*saved, *grads)
+    def backward(self, back: Backward[Projected]) -> Gradients:
+        return project_backward(ProjectionGradient(*back.saved, *back.grads), back.needed)
+
+
+class ProjectionGradient(NamedTuple):
+    """With the last four, the gradient of `x` also gets the shares of the mixed and the gathered streams."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    grad: torch.Tensor  # of the statistics
+    mixed: torch.Tensor | None = None
+    line: torch.Tensor | None = None
+    h_pre: torch.Tensor | None = None
+    h_res: torch.Tensor | None = None
+
+
+def project_backward(given: ProjectionGradient, needed: frozenset[str]) -> Gradients:
+    return dict(zip(("x", "weight"), operators.kernel(_ProjectBackward("weight" in needed), given), strict=False))
 
 
 @dataclass(frozen=True)
-class ProjectBackward(_fusion.Step):
-    """Takes `x`, the weight and the statistics' gradient.
-
-    If the gradients of the mixed and the gathered streams follow, with `h_pre` and `h_res`, it adds their shares too.
-    """
-
-    name = "mhc_project_backward"
+class _ProjectBackward(Op[ProjectionGradient]):
+    name, takes = "mhc_project_backward", ProjectionGradient
     weight_grad: bool = True
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [base.like(tensor) for tensor in tensors[: 1 + self.weight_grad]]
+    def outputs(self, given: ProjectionGradient) -> list[torch.Tensor]:
+        return [base.like(given.x), base.like(given.weight)] if self.weight_grad else [base.like(given.x)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: ProjectionGradient, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import project
 
-        weight, processors = tensors[1], _dispatch.processors(tensors[0].device)
-        streams = tensors[0].reshape(-1, *tensors[0].shape[-2:])
-        x = streams if len(tensors) > 3 else streams.reshape(-1, 1, weight.shape[1])
-        apart = x.shape[1] > 4  # Then the weight's gradient does not fit in the registers beside that of x.
-        if apart or not self.weight_grad:
-            runs = project.backward_runs(x, len(weight), processors)
-            base.run(project.plan_backward, [x, *tensors[1:]], outs[:1], runs, True, False)
-            if not self.weight_grad:
-                return
-            x, tensors = streams.reshape(-1, 1, weight.shape[1]), tensors[:3]
-        partials = weight.new_empty(
-            (project.backward_runs(x, len(weight), processors), *weight.shape), dtype=torch.float32
-        )
-        base.run(project.plan_backward, [x, *tensors[1:]], [outs[0], partials], len(partials), not apart, True)
-        base.add_up([partials], outs[1:])
+        project.backward(plan, base.dense(plan, given), *outs)
 
 
 def root_mean_square(statistics: torch.Tensor) -> torch.Tensor:
@@ -112,51 +121,62 @@ def root_mean_square(statistics: torch.Tensor) -> torch.Tensor:
     return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
 
 
+class Statistics(NamedTuple):
+    statistics: torch.Tensor
+    alpha: torch.Tensor
+    bias: torch.Tensor
+    grads: Tensors = ()  # of the three mappings, for `_MappingsBackward`
+
+
 @dataclass(frozen=True)
-class Mappings(_fusion.Step):
-    """Takes the statistics, `alpha` and `bias`. Unless it `normalises`, `h_res` is left as logits."""
+class Mappings(Op[Statistics]):
+    """Unless it `normalises`, `h_res` is left as logits."""
 
     name = "mhc_mappings"
     key: str
     streams: int
     normalises: bool = True
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        (statistics, alpha, bias), spec, n = base.widened(*tensors), _mhc.decode(self.key), self.streams
+    def operands(self, tensors: Sequence[Any]) -> Statistics:
+        return Statistics(tensors[0], tensors[1], tensors[2], tensors[3:])
+
+    def labels(self, given: Statistics) -> Labels:
+        return base.labels(given.statistics.ndim - 1, 1, 1, 2, statistics=1)
+
+    def portable(self, given: Statistics) -> Tensors:
+        (statistics, alpha, bias), spec, n = base.widened(*flatten(given)), _mhc.decode(self.key), self.streams
         inside = spec.eps_inside_root
         root = (statistics[..., -1:] + spec.norm_eps).sqrt() if inside else root_mean_square(statistics) + spec.norm_eps
         groups = zip(*(each.split([n, n, n * n], -1) for each in (statistics[..., :-1] / root, bias)), strict=True)
         pre, post, res = (alpha[group] * unit + offset for group, (unit, offset) in enumerate(groups))
         res = res.unflatten(-1, (n, n))
-        res = Sinkhorn(self.key).portable(res)[0] if self.normalises else res
+        res = Sinkhorn(self.key).portable(Logits(res))[0] if self.normalises else res
         return pre.sigmoid() + spec.pre_eps, post.sigmoid() * spec.post_scale, res if spec.transposed else res.mT
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        return base.obstacle(tensors, self.streams, self.key)
+    def obstacle(self, given: Statistics) -> Obstacle | None:
+        return base.obstacle(given, self.streams, self.key)
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [tensors[0].new_empty(*tensors[0].shape[:-1], *[self.streams] * count) for count in (1, 1, 2)]
+    def outputs(self, given: Statistics) -> list[torch.Tensor]:
+        tokens = given.statistics.shape[:-1]
+        return [given.statistics.new_empty(*tokens, *[self.streams] * count) for count in (1, 1, 2)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Statistics, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import mappings
 
-        base.run(mappings.plan, tensors, outs, self.key, self.streams, self.normalises)
+        mappings.forward(plan, base.dense(plan, given), outs, _mhc.decode(self.key), self.streams, self.normalises)
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        return MappingsBackward(self.key, self.streams, self.normalises)(*saved, *grads)
+    def backward(self, back: Backward[Statistics]) -> Gradients:
+        op = _MappingsBackward(self.key, self.streams, self.normalises)
+        return dict(zip(Statistics._fields, operators.kernel(op, back.saved._replace(grads=back.grads)), strict=False))
 
 
-class MappingsBackward(Mappings):
-    """Also takes the mappings' gradients."""
-
+class _MappingsBackward(Mappings):
     name = "mhc_mappings_backward"
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [base.like(tensor) for tensor in tensors[:3]]
+    def outputs(self, given: Statistics) -> list[torch.Tensor]:
+        return [base.like(given.statistics), base.like(given.alpha), base.like(given.bias)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Statistics, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import mappings
 
-        partials = mappings.partials(tensors[0], self.streams)
-        super().launch(tensors, [outs[0], *partials])
-        base.add_up(partials, outs[1:])
+        mappings.backward(plan, base.dense(plan, given), outs, _mhc.decode(self.key), self.streams, self.normalises)

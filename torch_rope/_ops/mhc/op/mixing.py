@@ -3,17 +3,37 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from shared_specs._backends import Obstacle
+from torch_rope._ops.anchor.op import Single
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.rotate.op import Tensors
-from torch_rope._runtime import op as _fusion
+from torch_rope._runtime import operators
+from torch_rope._runtime.launch import Plan
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten, owners
+
+
+class _Terms(NamedTuple):
+    x: torch.Tensor
+    other: torch.Tensor | None = None
+    matrix: torch.Tensor | None = None
+    gather: torch.Tensor | None = None
+    spread: torch.Tensor | None = None
+    line: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+
+class _Sums(NamedTuple):
+    mixed: Any = None
+    gathered: Any = None
+    line_dots: Any = None
+    other_dots: Any = None
 
 
 @dataclass(frozen=True)
-class Pass(_fusion.Step):
+class Pass(Op[_Terms]):
     """One pass over the streams `x`. It takes the tensors that `given` names, and makes those that `wanted` names:
 
         mixed[i] = sum_j matrix[j, i] x[j] + spread[i] (line + bias)      other_dots[j, i] = <x[j], other[i]>
@@ -27,20 +47,33 @@ class Pass(_fusion.Step):
     wanted: str
     flipped: bool = False
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        named, x = dict(zip(self.given.split(), tensors, strict=True)), tensors[0]
+    @classmethod
+    def of(cls, wanted: str, flipped: bool = False, **tensors: Any) -> tuple["Pass", _Terms]:
+        given = _Terms(**tensors)
+        return cls(" ".join(owners(given)), wanted, flipped), given
+
+    def operands(self, tensors: Sequence[Any]) -> _Terms:
+        return _Terms(**dict(zip(self.given.split(), tensors, strict=True)))
+
+    def outputs(self, given: _Terms) -> list[torch.Tensor]:
+        x = given.x
         kinds = {
             "mixed": (x.shape, x.dtype),
-            "gathered": ((*x.shape[:-2], x.shape[-1]), named.get("line", x).dtype),
+            "gathered": ((*x.shape[:-2], x.shape[-1]), (x if given.line is None else given.line).dtype),
             "line_dots": (x.shape[:-1], torch.float32),
             "other_dots": ((*x.shape[:-1], x.shape[-2]), torch.float32),
         }
         return [x.new_empty(kinds[name][0], dtype=kinds[name][1]) for name in self.wanted.split()]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: _Terms, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import streams
 
-        base.run(streams.plan, tensors, outs, self.given, self.wanted, self.flipped)
+        sums = _Sums(**dict(zip(self.wanted.split(), outs, strict=True)))
+        streams.launch(plan, base.dense(plan, given), sums, self.flipped)
+
+
+def one_pass(wanted: str, flipped: bool = False, **tensors: Any) -> Tensors:
+    return operators.kernel(*Pass.of(wanted, flipped, **tensors))
 
 
 def weighted(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -49,67 +82,87 @@ def weighted(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.add, terms)
 
 
-class _OnePass(_fusion.Step):
-    name = "mhc_one_pass"
-
-    def _pass(self, tensors: Tensors) -> Pass:
+class _OnePass(Op[Any]):
+    def _pass(self, given: Any) -> tuple[Pass, _Terms]:
         raise NotImplementedError
 
-    def obstacle(self, *tensors: torch.Tensor) -> Obstacle | None:
-        return base.obstacle(tensors, tensors[0].shape[-2])
+    def obstacle(self, given: Any) -> Obstacle | None:
+        return base.obstacle(given, given.x.shape[-2])
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self._pass(tensors).outputs(*tensors)
+    def outputs(self, given: Any) -> list[torch.Tensor]:
+        op, terms = self._pass(given)
+        return op.outputs(terms)
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        self._pass(tensors).launch(tensors, outs)
+    def kernel(self, plan: Plan, given: Any, outs: Tensors) -> None:
+        op, terms = self._pass(given)
+        op.kernel(plan, terms, outs)
+
+
+class Gathered(NamedTuple):
+    x: torch.Tensor
+    h_pre: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Aggregate(_OnePass):
-    """Takes `x` and `h_pre`."""
+    name, takes = "mhc_aggregate", Gathered
 
-    name = "mhc_aggregate"
+    def labels(self, given: Gathered) -> Labels:
+        return base.labels(given.x.ndim - 2, 1, x=2, h_pre=1)
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        x, h_pre = base.widened(*tensors)
-        return [weighted(x, h_pre[..., None]).squeeze(-2).to(tensors[0].dtype)]
+    def portable(self, given: Gathered) -> Tensors:
+        x, h_pre = base.widened(*given)
+        return [weighted(x, h_pre[..., None]).squeeze(-2).to(given.x.dtype)]
 
-    def _pass(self, tensors: Tensors) -> Pass:
-        return Pass("x gather", "gathered")
+    def _pass(self, given: Gathered) -> tuple[Pass, _Terms]:
+        return Pass.of("gathered", x=given.x, gather=given.h_pre)
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        x_grad, dots = Pass("x spread line", "mixed line_dots")(*saved, *grads)
-        return x_grad, dots.to(saved[1].dtype)
+    def backward(self, back: Backward[Gathered]) -> Gradients:
+        x_grad, dots = one_pass("mixed line_dots", x=back.saved.x, spread=back.saved.h_pre, line=back.grads[0])
+        return {"x": x_grad, "h_pre": dots.to(back.saved.h_pre.dtype)}
+
+
+class Mixed(NamedTuple):
+    x: torch.Tensor
+    h_res: torch.Tensor
+    h_post: torch.Tensor
+    branch: torch.Tensor
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Combine(_OnePass):
-    """Takes `x`, `h_res`, `h_post`, the branch and perhaps its bias."""
+    name, takes = "mhc_combine", Mixed
 
-    name = "mhc_combine"
+    def labels(self, given: Mixed) -> Labels:
+        return base.labels(given.x.ndim - 2, 2, x=2, h_res=2, h_post=1, branch=1)
 
-    def portable(self, *tensors: torch.Tensor) -> Tensors:
-        x, h_res, h_post, *line = base.widened(*tensors)
+    def portable(self, given: Mixed) -> Tensors:
+        x, h_res, h_post, *line = base.widened(*flatten(given))
         branch = functools.reduce(torch.add, line)
-        return [(weighted(x, h_res) + h_post[..., None] * branch[..., None, :]).to(tensors[0].dtype)]
+        return [(weighted(x, h_res) + h_post[..., None] * branch[..., None, :]).to(given.x.dtype)]
 
-    def _pass(self, tensors: Tensors) -> Pass:
-        return Pass("x matrix spread line" + " bias" * (len(tensors) - 4), "mixed")
+    def _pass(self, given: Mixed) -> tuple[Pass, _Terms]:
+        return Pass.of("mixed", x=given.x, matrix=given.h_res, spread=given.h_post, line=given.branch, bias=given.bias)
 
-    def backward(self, saved: Tensors, grads: Tensors, needed: Sequence[bool]) -> _fusion.Grads:
-        given = "x other matrix gather line" + " bias" * (len(saved) - 4)
-        found = Pass(given, "mixed other_dots line_dots gathered", flipped=True)(*grads, *saved)
-        found = [*found, *(_TokenSum()(found[-1]) if len(saved) > 4 else ())]
-        return [grad.to(tensor.dtype) for grad, tensor in zip(found, saved, strict=True)]
+    def backward(self, back: Backward[Mixed]) -> Gradients:
+        x, h_res, h_post, branch, bias = saved = back.saved
+        terms = {"other": x, "matrix": h_res, "gather": h_post, "line": branch, "bias": bias}
+        grads = one_pass("mixed other_dots line_dots gathered", flipped=True, x=back.grads[0], **terms)
+        grads = grads if bias is None else [*grads, *operators.kernel(_TokenSum(), Single(grads[-1]))]
+        return {
+            name: grad.to(like.dtype) for name, grad, like in zip(owners(saved), grads, flatten(saved), strict=True)
+        }
 
 
 @dataclass(frozen=True)
-class _TokenSum(_fusion.Step):
-    name = "mhc_token_sum"
+class _TokenSum(Op[Single]):
+    name, takes = "mhc_token_sum", Single
 
-    def outputs(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [tensors[0].new_empty(tensors[0].shape[-1], dtype=torch.float32)]
+    def outputs(self, given: Single) -> list[torch.Tensor]:
+        return [given.x.new_empty(given.x.shape[-1], dtype=torch.float32)]
 
-    def launch(self, tensors: Tensors, outs: Tensors) -> None:
-        base.add_up([tensors[0].reshape(-1, len(outs[0]))], outs)
+    def kernel(self, plan: Plan, given: Single, outs: Tensors) -> None:
+        from torch_rope._device import reduce
+
+        reduce.add_up(plan, [base.dense(plan, given).x.view(-1, len(outs[0]))], outs)

@@ -1,0 +1,38 @@
+"""Watches the Triton launches. A profiler cannot see the interpreter's."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+from torch_rope._runtime import arguments
+from torch_rope._runtime.launch import Launch
+
+
+class Launched(NamedTuple):
+    name: str
+    arguments: dict
+
+
+@contextlib.contextmanager
+def launches(run=True):
+    """The interpreter copies tensors, which a test that counts copies avoids by not letting the kernels `run`."""
+    found, original = [], Launch.__call__
+
+    def record(launch, tensors, *rest):
+        named = dict(zip(launch.kernel.arg_names, launch.bind(tensors), strict=True))
+        found.append(Launched(launch.kernel.fn.__name__, named))
+        if run:
+            original(launch, tensors, *rest)
+
+    with mock.patch.object(Launch, "__call__", record):
+        yield found
+
+
+def rotations(found):
+    """The names of the kernels that rotated."""
+    return [each.name for each in found if "by" in each.arguments]
+
+
+def checks_forbidden():
+    """Fails any call that does not go straight to its launch."""
+    return mock.patch.object(arguments, "_check_placement", side_effect=AssertionError("the call went the long way"))

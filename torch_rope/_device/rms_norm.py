@@ -1,0 +1,92 @@
+"""RMS normalisation of whole heads, in three parts: the pairs' first channels, their second, and the rest."""
+
+import triton
+import triton.language as tl
+
+from torch_rope._device import indexing, intrinsics, rotate
+
+
+@triton.jit
+def load(heads: tl.tuple, live: tl.tensor, ADJACENT: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """In float32. Masked channels are zero."""
+    u, v = rotate.load_pairs(heads, live, TILE.start, ADJACENT, FORM, 0)
+    kept = 0.0
+    if TILE.kept > 0:
+        kept = indexing.load(heads, live, TILE.kept_start, TILE.kept, TILE.block_kept, 0).to(tl.float32)
+    return u.to(tl.float32), v.to(tl.float32), kept
+
+
+@triton.jit
+def store(
+    heads: tl.tuple, live: tl.tensor, parts: tl.tuple, ADJACENT: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = heads[0].dtype.element_ty
+    pairs = intrinsics.narrow(parts[0], dtype), intrinsics.narrow(parts[1], dtype)
+    rotate.store_pairs(heads, live, TILE.start, pairs, ADJACENT, FORM)
+    if TILE.kept > 0:
+        indexing.store(heads, live, TILE.kept_start, TILE.kept, intrinsics.narrow(parts[2], dtype))
+
+
+@triton.jit
+def row(first: tl.tensor) -> tl.tuple:
+    """A contiguous vector, as the one head of one token."""
+    return first + tl.full([1, 1, 1], 0, tl.int32), 1
+
+
+@triton.jit
+def _mean(a: tl.tuple, b: tl.tuple, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """Of `a * b` over each head."""
+    total = tl.sum(a[0] * b[0] + a[1] * b[1], 2, keep_dims=True)
+    if TILE.kept > 0:
+        total += tl.sum(intrinsics.term(a[2], b[2]), 2, keep_dims=True)
+    return total * (1.0 / (2 * FORM.pairs + TILE.kept))
+
+
+@triton.jit
+def _times(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    return a[0] * b[0], a[1] * b[1], a[2] * b[2]
+
+
+@triton.jit
+def _plus(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+@triton.jit
+def _scaled(a: tl.tuple, by: tl.tensor) -> tl.tuple:
+    return _times(a, (by, by, by))
+
+
+@triton.jit
+def _detached(row: tl.tensor) -> tl.tensor:
+    """As in `angles.per_head`. Otherwise Triton computes everything twice, once in the layout of the weights."""
+    return tl.reshape(row, 1, row.shape[2])[:, None, :]
+
+
+@triton.jit
+def gain(
+    weight: tl.tensor, ADJACENT: tl.constexpr, CENTRED: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    u, v, kept = load(row(weight), True, ADJACENT, TILE, FORM)
+    gain = _detached(u), _detached(v), _detached(kept) if TILE.kept > 0 else kept
+    return _plus(gain, (1.0, 1.0, 1.0)) if CENTRED else gain
+
+
+@triton.jit
+def _inverse_root(x: tl.tuple, eps: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(_mean(x, x, TILE, FORM) + eps)
+
+
+@triton.jit
+def forward(x: tl.tuple, gains: tl.tuple, eps: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    return _times(_scaled(x, _inverse_root(x, eps, TILE, FORM)), gains)
+
+
+@triton.jit
+def backward(
+    grad: tl.tuple, x: tl.tuple, gains: tl.tuple, eps: tl.tensor, TILE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """The gradient of `x`, and `x` normalised, whose product with `grad` is the gain's gradient."""
+    scale = _inverse_root(x, eps, TILE, FORM)
+    unit, gained = _scaled(x, scale), _times(grad, gains)
+    return _scaled(_plus(gained, _scaled(unit, -_mean(gained, unit, TILE, FORM))), scale), unit

@@ -1,0 +1,84 @@
+"""`mla.project_q`."""
+
+from typing import Any, overload
+
+import torch
+
+from shared_specs import _layouts
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops import projection as projection_rules
+from shared_specs._ops import rotate as rotate_rules
+from shared_specs._ops.mxfp8 import BLOCK
+from shared_specs._spec import RopeSpec
+from torch_rope._ops.anchor import op as anchor
+from torch_rope._ops.mxfp8.api import Mxfp8
+from torch_rope._ops.projection.op import Factors, ProjectQ, QueryAnchor
+from torch_rope._runtime import arguments, compat, entry, sharding
+from torch_rope._runtime.repeats import repeatable
+from torch_rope._runtime.sources import Sources
+
+
+@overload
+def project_q(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    spec: RopeSpec,
+    positions: Any,
+    *,
+    heads: int,
+    quantize: None = None,
+    layout: str = "bshd",
+    backend: str = "auto",
+) -> torch.Tensor: ...
+@overload
+def project_q(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    spec: RopeSpec,
+    positions: Any,
+    *,
+    heads: int,
+    quantize: str,
+    layout: str = "bshd",
+    backend: str = "auto",
+) -> Mxfp8: ...
+@repeatable
+def project_q(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    spec: RopeSpec,
+    positions: Any,
+    *,
+    heads: int,
+    quantize: str | None = None,
+    layout: str = "bshd",
+    backend: str = "auto",
+) -> torch.Tensor | Mxfp8:
+    """`x @ weight.T`, cut into heads, rotated and perhaps quantised, in one kernel.
+
+    Args:
+        x: In `layout` without its heads, such as `[batch, sequence, K]`.
+        weight: `[heads * head_dim, K]`, with the dtype of `x`.
+        spec: With `placement="trailing"`.
+        quantize: None, `"rowwise"`, `"columnwise"` or `"both"`.
+
+    Returns:
+        The query in `layout`, as a tensor or as an `Mxfp8`.
+    """
+    arguments.check_tensors(x=x, weight=weight)
+    key, positions = (
+        mla_kv_rules.mla_key(spec),
+        arguments.readable(x, "positions", positions, rotate_rules.host_positions),
+    )
+    width = projection_rules.check_projection(x, weight, spec, positions, compat.constant(heads), quantize, layout)
+    settings, axis = (key, layout, compat.constant(width)), _layouts.token_axis(layout)
+    sharding.require_whole_blocks("weight", weight, [0], width)
+    given = Factors(x, weight, Sources(positions=arguments.beside(x, positions)))
+    if quantize is None:
+        return entry.run(ProjectQ(*settings, ""), given, backend)[0]
+    if quantize != "rowwise":
+        sharding.require_whole_blocks("x", x, [axis - (layout == "bhsd")], BLOCK)
+    parts = entry.run(ProjectQ(*settings, quantize), Factors(x.detach(), weight.detach(), given.sources), backend)
+    zeros = entry.run(QueryAnchor(*settings, backend), given, backend)[0] if anchor.is_needed(x, weight) else None
+    return Mxfp8(*mxfp8_rules.fields(quantize, parts), axis, x.dtype, zeros)  # type: ignore[call-arg]

@@ -1,0 +1,46 @@
+"""What a call's angles come from."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shared_specs._ops.tables import NAMES
+from shared_specs._rotation import decode, key_has_axes
+from torch_rope._runtime.op import flatten
+
+
+class Sources(NamedTuple):
+    """Either `positions`, or the caller's tables and perhaps the `rows` to pick from them."""
+
+    angles: Any = None
+    cos: Any = None
+    sin: Any = None
+    rows: Any = None
+    positions: Any = None
+
+    @classmethod
+    def of(cls, tensors: Sequence[Any], key: str) -> "Sources":
+        """Undoes `flatten`, for the rotation that has this key."""
+        return cls(**dict(zip(NAMES[decode(key).tables], tensors, strict=False)))
+
+    @property
+    def tables(self) -> list[torch.Tensor]:
+        return [table for table in (self.angles, self.cos, self.sin) if table is not None]
+
+    @property
+    def per_token(self) -> torch.Tensor | None:
+        """The positions or the rows."""
+        return self.positions if self.rows is None else self.rows
+
+    def labels(self, layout: str, key: str) -> list[str]:
+        """For a mesh. With rows, every rank needs all of a table."""
+        has_axes = key_has_axes(key)
+
+        def tokens(shape: Sequence[int]) -> str:
+            batch = "b" if len(shape) == 2 + has_axes and shape[-2] > 1 else ""
+            return (batch + ("t" if layout == "thd" else "s")).rjust(len(shape), ".")
+
+        if self.per_token is None:
+            return [tokens(table.shape[:-1]) + "." for table in self.tables]
+        return [*["." * table.ndim for table in self.tables], tokens(self.per_token.shape)]
