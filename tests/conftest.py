@@ -1,12 +1,16 @@
 import importlib.metadata
+import importlib.util
 import os
 
 import pytest
 
+from tests import covering, interpreter
 from tests.machine import GPU
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# That cache knows a call by its operator alone, so it would answer for code that has since changed.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -22,8 +26,14 @@ _EXTRAS = {
 
 def pytest_addoption(parser):
     parser.addoption("--only", choices=["jax", "torch"], help="test with one framework, if the other is not installed")
+    parser.addoption("--all", action="store_true", help="run every case of every test, and not a covering choice")
     for name, what in _EXTRAS.items():
         parser.addoption(f"--{name}", action="store_true", help=f"also test against {what}")
+
+
+def pytest_configure(config):
+    if not GPU and config.getoption("only") != "jax" and importlib.util.find_spec("triton"):
+        interpreter.hasten()
 
 
 def _absent_framework(config):
@@ -43,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
     unwanted |= {name for name in _EXTRAS if not config.getoption(name)}
     if "jax" in unwanted or [int(part) for part in importlib.metadata.version("jax").split(".")[:3]] < [0, 11, 2]:
         unwanted.add("mosaic")
-    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in set(left_out)]
+    if not config.getoption("all"):
+        unwanted.add("exhaustive")
+    left_out = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
+    if not config.getoption("all"):
+        left_out |= set(covering.left_out([item for item in items if item not in left_out]))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

@@ -25,6 +25,7 @@ from tests.machine import GPU
 from tests.vectors import capture, generate
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize("name", CASES)
 def test_shared_cases_forward_and_backward(backend, name):
@@ -68,6 +69,7 @@ def test_pairs_that_end_between_two_vectors(backend, spec, width, layout, dtype)
     check_forward(backend, xs, spec, positions, dtype, layout=layout)
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize("name", CASES)
 def test_stored_vectors(backend, name):
@@ -87,6 +89,7 @@ def test_queries_and_keys_of_a_real_model(backend):
         np.testing.assert_allclose(got, stored[f"{name}_out"], rtol=0, atol=4e-6 * np.abs(stored[name]).max())
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(
     ("pairing", "placement", "order"), list(itertools.product(PAIRINGS, PLACEMENTS, ["chunked", "interleaved"]))
@@ -99,6 +102,7 @@ def test_every_pairing_with_every_placement_and_axis_order(backend, pairing, pla
     check_backward(backend, xs, spec, positions, dtype, inverse=inverse)
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize("axes", [None, (0, 1, 2, 1), (0, 0, 0, 0)], ids=["plain", "three-axes", "one-axis"])
 @pytest.mark.parametrize("layout", LAYOUTS)

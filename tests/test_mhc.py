@@ -87,6 +87,7 @@ def test_sinkhorn_goes_back_through_every_iteration(backend, iterations):
     check(backend, call, [3 * noise(5, 3, 3)], ["float32"] * 2, 4e-6, TOLERANCES["float32"])
 
 
+@pytest.mark.covering
 @backends
 @blocks
 def test_coefficients(backend, shape, dtype, spec):
@@ -106,6 +107,7 @@ def test_aggregate(backend, shape, dtype, spec):
     check(backend, call, [noise(*shape), noise(*shape[:-1], seed=1)], [dtype, mapping, dtype], 1e-6, TOLERANCES[dtype])
 
 
+@pytest.mark.covering
 @backends
 @blocks
 def test_combine(backend, shape, dtype, spec):
@@ -120,6 +122,7 @@ def test_combine(backend, shape, dtype, spec):
     check(backend, call, values, [*dtypes, dtype], 1e-6, TOLERANCES[dtype])
 
 
+@pytest.mark.covering
 @backends
 @blocks
 def test_hyper_connect(backend, shape, dtype, spec):
@@ -136,6 +139,7 @@ def test_few_tokens_split_their_channels_and_repeat_bit_for_bit(backend):
     np.testing.assert_equal(first, both_ways(backend, block(MhcSpec()), values, dtypes)[2])
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(
     "spec", [MhcSpec(), MhcSpec.liger(), MhcSpec(norm_eps=1e-20, sinkhorn_eps=1e-20)], ids=["outside", "inside", "tiny"]

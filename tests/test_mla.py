@@ -33,6 +33,7 @@ SPLITS = [  # the case holds kv's heads and width
 ]
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(("case", "v_dim", "dtype"), SPLITS, ids=[row[0].name for row in SPLITS])
 def test_split_kv_forward_and_backward(backend, case, v_dim, dtype):
@@ -114,6 +115,7 @@ def test_project_q_forward_and_backward(backend, case, depth, dtype):
     assert_near(out, exact, dtype, call.slack(exact))
 
 
+@pytest.mark.covering
 @backends
 @projections
 def test_quantised_query_is_near_and_its_gradient_goes_straight_through(backend, case, depth, dtype):
@@ -124,6 +126,7 @@ def test_quantised_query_is_near_and_its_gradient_goes_straight_through(backend,
     assert_near(out, exact, dtype, np.abs(exact) / 16 + largest(exact, None) * 2.0**-17 + 2 * call.slack(exact))
 
 
+@pytest.mark.covering
 @backends
 @projections
 def test_exact_products_quantise_bit_for_bit(backend, case, depth, dtype):

@@ -54,6 +54,7 @@ def small(case):
     return dataclasses.replace(case, members=members, length=min(case.length, 19))
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(("index", "name"), list(enumerate(CASES)), ids=list(CASES))
 def test_every_spec_forward_and_backward(backend, index, name):
