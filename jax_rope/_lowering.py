@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jax_rope import _compat, _dispatch, _projections, _slices
+from jax_rope import _compat, _dispatch, _slices
 from jax_rope._sharding import Arrays
 from shared_specs._backends import Obstacle, choose_and_warn
 
@@ -41,7 +41,6 @@ def register(primitive: Primitive, lower: Callable[..., Any], sliceable: Callabl
 
     def find_slices(ctx: Any, *values: Any, **params: Any) -> Any:
         chosen = sliceable(*ctx.avals_in, **params) if _may_launch_locally(ctx, params["backend"]) else ()
-        _projections.keep_apart([value for index, value in enumerate(values) if index in chosen])
         found = (_slices.source(value) if index in chosen else (value, None) for index, value in enumerate(values))
         values, windows = zip(*found, strict=True)
         avals = [

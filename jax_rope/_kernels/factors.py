@@ -34,23 +34,11 @@ def find(
 
     def on_axis(axis: int) -> Any:
         if positions is not None and not sources.tables:
-            return positions.map(lambda ref: _positions(ref.at[(axis, *tokens[:-1])], tokens[-1], tile))
+            return positions.map(lambda ref: tile.load_along(ref.at[(axis, *tokens[:-1])].at[tokens[-1]], token_dim))
         return [sides(ref, axis) for ref in sources.tables]
 
     table = jax.tree.map(lambda ref: tile.load_along(ref.at[pl.ds(first, tile.channels)], 2), table)
     return _maths.factors([on_axis(axis) for axis in range(sources.leaves[0].shape[0])], table, rotation, dtype)
-
-
-def _positions(ref: Any, tokens: Any, tile: Tile) -> jax.Array:
-    """Heads that count as tokens repeat each position, or all of them in turn."""
-    dim, (outside, inside) = tile.tiling.token_dim, tile.tiling.folded
-    if outside == inside == 1:
-        return tile.load_along(ref.at[tokens], dim)
-
-    def place(row: jax.Array) -> jax.Array:
-        return jax.lax.rem(jax.lax.div(row + tokens.start, jnp.int32(inside)), jnp.int32(ref.shape[0]))
-
-    return tile.gather_along(ref, place, dim)
 
 
 def _picked(table: Any, rows: Any, tokens: Any, window: Any, tile: Tile) -> jax.Array:

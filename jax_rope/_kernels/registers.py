@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,13 +12,10 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import llvm, vector
 
 from jax_rope import _maths
 from jax_rope._kernels.tiling import THREADS, WARP, Tiling
-
-# Inlined code may take a kernel's input only if it does not write. Older releases neither check that nor ask.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def _shared_out(count: int, sizes: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -199,21 +196,6 @@ class Tile:
     def load_along(self, ref: Any, *dims: int) -> jax.Array:
         return self.repeat(plgpu.load(ref, layout=self._along(dims), optimized=False), dims)
 
-    def gather_along(self, ref: Any, place: Callable[[Any], Any], dim: int) -> jax.Array:
-        """As `load_along`, where place `i` along `dim` takes `ref[place(i)]`. Pallas has no gather."""
-        layout, shape = self._along((dim,)), (self.shape[dim],)
-        result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
-        is_signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None
-
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), layout), return_type=result)
-        def gather(_: Any, memory: Any, places: Any) -> Any:
-            def load(index: Any, _: Any) -> Any:
-                return memref.load(memory, [arith.index_cast(ir.IndexType.get(), index)])
-
-            return places.foreach(load, create_array=True, is_signed=is_signed)
-
-        return self.repeat(gather(ref, place(plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout))), (dim,))
-
     def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
         """`ref` and `value` span `dims`."""
 
@@ -275,10 +257,6 @@ class InterpretedTile(Tile):
 
     def load_along(self, ref: Any, *dims: int) -> jax.Array:
         return self.repeat(ref[...], dims)
-
-    def gather_along(self, ref: Any, place: Callable[[Any], Any], dim: int) -> jax.Array:
-        places = place(jnp.arange(self.shape[dim], dtype=jnp.int32))
-        return self.repeat(ref[...].at[places].get(mode="fill"), (dim,))
 
     def _cast(self, value: jax.Array) -> jax.Array:
         return value

@@ -25,7 +25,6 @@ class Tuning:
     least_bytes: int = 0  # A smaller block takes twice the tokens.
     outer_heads: int = 4  # `max_heads` where heads lie outside their tokens
     even_heads: float = math.inf  # A block takes a power of two of heads, if that can be this many.
-    folds: bool = False  # whether `_fold` may take heads as tokens, which tables do not allow
 
     @classmethod
     def of(cls, rotation: Rotation) -> "Tuning":
@@ -35,7 +34,7 @@ class Tuning:
             return cls(block_bytes=8192, vector_bytes=8, max_heads=8, even_heads=even_heads)
         # Pairs that end in a run of one or two need more rows before every thread has some of its own.
         block_bytes = 12288 if rotation.pairs % 4 else cls.block_bytes
-        return cls(block_bytes, least_bytes=4096, outer_heads=2, even_heads=1, folds=True)
+        return cls(block_bytes, least_bytes=4096, outer_heads=2, even_heads=1)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,6 @@ class Tiling:
     shape: tuple[int, ...]  # x without its channels, after merging dimensions
     varies: tuple[bool, ...]  # whether positions vary along each
     block: tuple[int, int]
-    folded: tuple[int, int] = (1, 1)  # how many heads outside the tokens, and inside, `shape` counts as more tokens
 
     @property
     def token_dim(self) -> int:
@@ -75,8 +73,7 @@ class Tiling:
 
     @property
     def position_shape(self) -> tuple[int, ...]:
-        *outer, tokens = itertools.compress(self.shape, self.varies)
-        return (*outer, tokens // math.prod(self.folded))
+        return tuple(itertools.compress(self.shape, self.varies))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -104,17 +101,6 @@ def _longest_run(tokens: int, head_bytes: int) -> int:
     return max(size for size in sizes if -tokens % size <= tokens // 8 or (size == 2 and head_bytes % 32))
 
 
-def _fold(dims: list[tuple[int, bool]]) -> tuple[list[tuple[int, bool]], tuple[int, int]]:
-    """Takes heads as more tokens, where blocks would otherwise begin inside 32-byte sectors. See `Tiling.folded`."""
-    *outer, (first, tokens_first), (second, _) = dims
-    if tokens_first and second % 2:
-        return [*(outer or [(1, False)]), (first * second, True)], (1, second)
-    if not tokens_first and second < 128 and second % 16 and second.bit_count() > 1:
-        heads = math.gcd(first, 16)
-        return [*outer, (first // heads, False), (heads * second, True)], (heads, 1)
-    return dims, (1, 1)
-
-
 def _limits_with_heads_outside(tokens: int, rows: int, width: int, itemsize: int, tuning: Tuning) -> tuple[int, int]:
     """The most tokens and heads in a block of about `rows` rows."""
     most_tokens, most_heads = tokens, min(rows, tuning.outer_heads)
@@ -134,12 +120,9 @@ def choose_tiling(
     window: Window | None = None,
 ) -> Tiling:
     """With a `window`, the heads stay last, and a block's heads are neighbours in the wider array too."""
-    dims, folded, width = _merge(x_shape[:-1], position_shape), (1, 1), x_shape[-1]
+    dims, width = _merge(x_shape[:-1], position_shape), x_shape[-1]
     if window and dims[-1][1]:
         dims.append((1, False))
-    fits = dims[-2][0] * dims[-1][0] * width < 2**31  # Offsets along one dimension are 32-bit.
-    if tuning.folds and fits and not window and width * itemsize % 32:
-        dims, folded = _fold(dims)
     tokens_first = dims[-2][1]
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
     _, run, total = window or Window(0, heads, heads)
@@ -161,7 +144,7 @@ def choose_tiling(
     if tokens_first and block_tokens * (heads // run * total) * width > 2**31:
         block_tokens = 1
     block = (block_tokens, block_heads) if tokens_first else (block_heads, block_tokens)
-    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block, folded)
+    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block)
 
 
 def runs(count: int) -> list[tuple[int, int]]:
