@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_rope import _api, _dispatch, mhc
+from jax_rope import mhc
+from jax_rope._ops.rotate import api as _api
+from jax_rope._runtime import backends as _dispatch
 from shared_specs import _layouts, _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _fusion
+from jax_rope._runtime import dispatch as _fusion
 from shared_specs import MhcSpec, RopeSpec
 from tests.backends import noise
 from tests.jax_side import meshes

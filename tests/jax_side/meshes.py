@@ -14,7 +14,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _dispatch, _fusion, _native, _primitive, _slices
+from jax_rope._ops.rotate import op as _primitive
+from jax_rope._ops.rotate import portable as _native
+from jax_rope._runtime import backends as _dispatch
+from jax_rope._runtime import dispatch as _fusion
+from jax_rope._runtime import slices as _slices
 from shared_specs import ContextParallel, RopeSpec, reference
 from tests.backends import assert_promise, noise, transposed
 

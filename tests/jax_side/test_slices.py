@@ -12,8 +12,13 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope import _arguments, _fusion, _maths, _norm, _primitive, _slices
-from jax_rope._slices import Sliced, Window
+from jax_rope._device import angles as _maths
+from jax_rope._ops.qk_norm import op as _norm
+from jax_rope._ops.rotate import op as _primitive
+from jax_rope._runtime import arguments as _arguments
+from jax_rope._runtime import dispatch as _fusion
+from jax_rope._runtime import slices as _slices
+from jax_rope._runtime.slices import Sliced, Window
 from shared_specs import RopeSpec, reference
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode

@@ -1,0 +1,1 @@
+"""What kernels are composed of. Only `intrinsics` imports Pallas, so portable code shares these formulas."""

@@ -1,0 +1,1 @@
+"""MLA's keys and values, from the output of their up-projection."""

@@ -1,0 +1,1 @@
+"""Positions and shards of packed sequences."""

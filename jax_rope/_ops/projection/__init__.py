@@ -1,0 +1,1 @@
+"""MLA's query, from the input of its up-projection."""

@@ -1,0 +1,1 @@
+"""QK-norm and the rotation in one pass."""

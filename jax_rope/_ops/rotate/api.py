@@ -1,0 +1,141 @@
+"""The rotations, and `explain`."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from jax_rope._ops.rotate import op as _primitive
+from jax_rope._runtime import arguments as _arguments
+from jax_rope._runtime import backends as _dispatch
+from jax_rope._runtime import lowering as _lowering
+from shared_specs import _checks
+from shared_specs._backends import Explanation, choose
+from shared_specs._ops import tables as table_rules
+from shared_specs._rotation import Rotation, decode
+from shared_specs._spec import RopeSpec
+
+_Arrays = TypeVar("_Arrays")
+
+
+def apply(
+    x: _Arrays,
+    spec: RopeSpec,
+    positions: Any,
+    *,
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+) -> _Arrays:
+    """Rotates queries or keys by their positions.
+
+    Args:
+        x: An array, or a tuple or list such as `(q, k)`. Members may differ in head count, width and dtype.
+        spec: What to rotate, and how fast.
+        positions: The true position of each token: `[S]` or `[B or 1, S]`, or `[T]` for `"thd"`. A spec with
+            `axes` takes `[A, B or 1, S]` or `[A, T]`, or rank 1 for text. One that is not finite or not below
+            2**31 in size raises in a list or NumPy array, and gives NaN in a JAX array.
+        layout: `"bshd"`, `"sbhd"`, `"bhsd"` or `"thd"`.
+        inverse: Negates the angles.
+        backend: `"auto"`, `"pallas"`, `"xla"`, or `"interpret"` to run the kernel on a CPU.
+
+    Returns:
+        Arrays with the structure, shapes and dtypes of `x`.
+    """
+    members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, inverse, backend)
+    return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, (), rotation, layout, backend)))
+
+
+def apply_cos_sin(
+    x: _Arrays,
+    cos: Any,
+    sin: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+) -> _Arrays:
+    """`apply` with the caller's own cos and sin. `pairing` and `placement` are as in `RopeSpec`.
+
+    Args:
+        cos, sin: One row per token, as `[S, W]`, `[B or 1, S, W]` or `[T, W]`; or `[N, W]` with `rows`.
+            `W` is `rotary_dim // 2`, one entry per pair, or `rotary_dim`, one per output channel.
+        rows: Integers shaped like `apply`'s positions, which pick each token's row. One outside the table
+            raises in a list or NumPy array, and gives NaN in a JAX array.
+    """
+    return _by_tables(x, (cos, sin), rows, rotary_dim, (pairing, placement, 1.0, None, inverse), layout, backend)
+
+
+def apply_angles(
+    x: _Arrays,
+    angles: Any,
+    *,
+    rotary_dim: int,
+    rows: Any = None,
+    pairing: str = "half",
+    placement: str = "leading",
+    amplitude: float = 1.0,
+    axes: Sequence[int] | None = None,
+    layout: str = "bshd",
+    inverse: bool = False,
+    backend: str = "auto",
+) -> _Arrays:
+    """`apply_cos_sin` with `amplitude` times the cos and sin of `angles`.
+
+    Args:
+        angles: float32 or float64 radians. One that is not finite or not below 2**31 in size gives NaN.
+        axes: The axis that each pair follows. `angles` then has one table per axis, along its first dimension.
+    """
+    return _by_tables(x, (angles,), rows, rotary_dim, (pairing, placement, amplitude, axes, inverse), layout, backend)
+
+
+def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", backend: str = "auto") -> Explanation:
+    """The `.backend` that `apply` would use, and the `.reason`. Launches nothing.
+
+    Members of `x` are dispatched one by one. The answer is `"xla"` if any of them falls back.
+    """
+    members, rotation, _ = _arguments.with_positions(x, spec, positions, layout, False, backend)
+    if backend == _dispatch.INTERPRET:
+        for member in members:
+            _dispatch.refuse_to_interpret(_dispatch.array_obstacle(member, (), rotation))
+    obstacles = (_dispatch.obstacle(jax.typeof(m), (), rotation, _dispatch.platform_of(m)) for m in members)
+    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, next(filter(None, obstacles), None))
+
+
+def _by_tables(
+    x: _Arrays,
+    tables: tuple[Any, ...],
+    rows: Any,
+    rotary_dim: int,
+    form: tuple[str, str, float, Any, bool],
+    layout: str,
+    backend: str,
+) -> _Arrays:
+    members = _arguments.members(x, backend)
+    key, axis_count = table_rules.rotation_key(len(tables), rotary_dim, *form)
+    named = list(zip(table_rules.NAMES[len(tables)], tables, strict=False))
+    for name, table in named:
+        if not isinstance(table, _arguments.ARRAYS):
+            raise TypeError(f"{name} must be a JAX array, got {type(table).__name__}")
+    if rows is not None and not isinstance(rows, jax.Array):
+        rows = table_rules.host_rows(rows, tables[0])
+    table_rules.check_call(members, tables, rows, rotary_dim, axis_count, layout)
+    _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
+    return cast(
+        _Arrays,
+        _checks.repack(x, rotate_checked(members, _arguments.split(rows), tables, decode(key), layout, backend)),
+    )
+
+
+@_lowering.jit_showing_slices
+def rotate_checked(
+    members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
+) -> list[Any]:
+    """`given` is the positions, the rows or None."""
+    sources = _arguments.sources(given, tables, rotation, layout)
+    return _primitive.rotate([jnp.asarray(member) for member in members], sources, rotation, backend)

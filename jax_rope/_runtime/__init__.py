@@ -1,0 +1,1 @@
+"""`Op`, and all that is derived from one. Nothing here knows a particular operation."""

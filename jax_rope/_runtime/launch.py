@@ -1,0 +1,39 @@
+"""Launching a kernel over a flat grid, which has no 65,535 limit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_rope._runtime import compat as _compat
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,  # Angles are within one turn, where the hardware's sine is accurate.
+    unsafe_no_auto_barriers=True,  # No memory is both read and written.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,  # Layout inference finds no solution for narrow tiles.
+)
+
+
+def run(
+    body: Callable[..., None], operands: Any, outs: Sequence[tuple[Sequence[int], Any]], blocks: int, interpret: bool
+) -> list[jax.Array]:
+    """Calls `body(block, *operands, *outs)` on references. `outs` holds the shape and dtype of each result."""
+    leaves, structure = jax.tree.flatten(operands)
+
+    def kernel(*refs: Any) -> None:
+        body(lax.axis_index("block"), *jax.tree.unflatten(structure, refs[: len(leaves)]), *refs[len(leaves) :])
+
+    kernel.__name__ = body.__name__  # for profiles
+    launch = plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct(*out) for out in outs],
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=_COMPILER_PARAMS,
+        interpret=_compat.interpreter_params() if interpret else None,
+    )
+    # Without barriers, XLA reads or writes a contiguous slice in place, even at an offset that Mosaic GPU refuses.
+    return list(lax.optimization_barrier(launch(*lax.optimization_barrier(list(map(jnp.asarray, leaves))))))

@@ -1,0 +1,115 @@
+"""Runs a MaxText model's rotary modules on the kernel."""
+
+import copy
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_rope._runtime import backends as _dispatch
+from jax_rope.integrations.maxtext import _modules as _maxtext_modules
+from shared_specs._patch import Patch
+from shared_specs._values import choice
+
+__all__ = ["patch"]
+
+_ORIGINAL = "_rope_kernels_original"
+# Up to position 499, MaxText's float32 angles are well within this of the exact ones.
+_PROBED_POSITIONS, _TOLERANCE = (1, 30, 499), 2e-3
+
+
+def patch(model: nnx.Module, *, backend: str = "auto") -> Patch:
+    """Swaps each rotary module in `model` for one that computes exact angles. Call it before `jit` or `nnx.split`.
+
+    A module is swapped only if it and its replacement agree on a probe.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
+    choice("backend", backend, _dispatch.BACKENDS)
+    patched, skipped, swaps, replacements = [], {}, [], {}
+    holders = list(nnx.iter_modules(model))
+    for path, holder in holders:
+        for attribute, module in list(vars(holder).items()):
+            if not _is_rotary(module):
+                continue
+            name = ".".join(map(str, (*path, attribute)))
+            if getattr(getattr(holder, "config", None), "use_fused_qkv_kernel", False):
+                replacements[id(module)] = "use_fused_qkv_kernel rotates inside MaxText's own kernel"
+            if id(module) not in replacements:
+                replacements[id(module)] = _replacement(module, backend)
+            if isinstance(replacements[id(module)], str):
+                skipped[name] = replacements[id(module)]
+            else:
+                patched.append(name)
+                swaps.append((holder, attribute, module))
+    for path, module in holders:
+        if _is_rotary(module) and id(module) not in replacements:
+            skipped[".".join(map(str, path)) or "model"] = "it is not an attribute of a module, so it cannot be swapped"
+    for holder, attribute, module in swaps:
+        setattr(holder, attribute, replacements[id(module)])
+
+    def undo() -> None:
+        for holder, attribute, module in swaps:
+            setattr(holder, attribute, _as(module, _original_class(module)) if hasattr(module, _ORIGINAL) else module)
+
+    return Patch(patched, skipped, undo)
+
+
+def _is_rotary(value: Any) -> bool:
+    return isinstance(value, nnx.Module) and any("Rotary" in cls.__name__ for cls in type(value).__mro__)
+
+
+def _original_class(module: Any) -> type:
+    return getattr(module, _ORIGINAL, type(module))
+
+
+def _as(module: Any, cls: type, **attributes: Any) -> Any:
+    result = copy.copy(module)
+    object.__setattr__(result, "__class__", cls)
+    vars(result).update(attributes)
+    return result
+
+
+def _replacement(module: Any, backend: str) -> Any:
+    """The module that takes this one's place, or the reason why there is none."""
+    cls = _original_class(module)
+    if not _maxtext_modules.is_known(cls):
+        return f"{cls.__name__} is not one of MaxText's plain, partial, Llama, YaRN and mRoPE modules"
+    # A new thread is outside any trace or mesh that the caller is in.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            agrees = pool.submit(_agrees, module, cls).result()
+        except (AttributeError, TypeError, ValueError) as error:
+            return f"its settings could not be read: {error}"
+    return _as(module, _subclass(cls, backend)) if agrees else "it does not compute what its settings describe"
+
+
+def _agrees(module: Any, cls: type) -> bool:
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (1, 3, 1, getattr(module, "head_dim", module.embedding_dims))).astype(np.float32)
+    positions = np.minimum([_PROBED_POSITIONS], getattr(module, "max_position_embeddings", 2**31) - 1)
+    if hasattr(module, "mrope_section"):
+        positions = positions[..., None] // [1, 2, 3]
+    with jax.default_device(jax.local_devices()[0]):
+        theirs, ours = (
+            _as(module, each, cast_as_fprop_dtype=False, freqs_sharding=None)(jnp.asarray(x), jnp.asarray(positions))
+            for each in (cls, _subclass(cls, _dispatch.PORTABLE))
+        )
+    return np.allclose(ours, theirs, atol=_TOLERANCE, rtol=0)
+
+
+@functools.cache
+def _subclass(cls: Any, backend: str) -> type:
+    """It keeps the module's attributes and methods, which MaxText reads from outside."""
+
+    @functools.wraps(cls.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        # Tracing the original checks the arguments as MaxText does, and tells the result's dtype.
+        dtype = jax.eval_shape(lambda: cls.__call__(self, *args, **kwargs)).dtype
+        return _maxtext_modules.rotate(self, cls, dtype, backend, *args, **kwargs)
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": __name__, _ORIGINAL: cls})
