@@ -6,7 +6,7 @@ from types import ModuleType
 
 from jax_rope import mhc, mla, mxfp8
 from jax_rope._ops.positions.api import make_positions, shard, unshard
-from jax_rope._ops.qk_norm.op import rms_norm_apply
+from jax_rope._ops.qk_norm.api import rms_norm_apply
 from jax_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
 from shared_specs import (
     INVALID_POSITION,

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_rope import mhc
-from jax_rope._ops.rotate import api as _api
-from jax_rope._runtime import backends as _dispatch
+from jax_rope._ops.mhc.api import hyper_connect
+from jax_rope._ops.rotate.api import apply
+from jax_rope._runtime.backends import BACKENDS
 from shared_specs import _layouts, _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
@@ -26,10 +26,10 @@ class RotaryEmbedding(nnx.Module):
         rotate_rules.rotation_key(spec, inverse=False)
         self.spec = spec
         self.layout = choice("layout", layout, _layouts.LAYOUTS)
-        self.backend = choice("backend", backend, _dispatch.BACKENDS)
+        self.backend = choice("backend", backend, BACKENDS)
 
     def __call__(self, x: Any, positions: Any, *, inverse: bool = False) -> Any:
-        return _api.apply(x, self.spec, positions, layout=self.layout, inverse=inverse, backend=self.backend)
+        return apply(x, self.spec, positions, layout=self.layout, inverse=inverse, backend=self.backend)
 
 
 class HyperConnection(nnx.Module):
@@ -47,7 +47,7 @@ class HyperConnection(nnx.Module):
     ) -> None:
         _mhc.key(spec)
         mhc_rules.check_layer(layer)
-        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, _dispatch.BACKENDS)
+        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, BACKENDS)
         weight, bias = mhc_rules.parameter_shapes(streams, width)
         self.weight = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32))
         self.alpha = nnx.Param(jnp.full(3, mhc_rules.INITIAL_ALPHA, jnp.float32))
@@ -58,4 +58,4 @@ class HyperConnection(nnx.Module):
             return self.layer(gathered, *args, **kwargs)
 
         weight, alpha, bias = self.weight[...], self.alpha[...], self.bias[...]
-        return mhc.hyper_connect(x, layer, weight, alpha, bias, self.spec, backend=self.backend)
+        return hyper_connect(x, layer, weight, alpha, bias, self.spec, backend=self.backend)

@@ -1,1 +1,1 @@
-"""What kernels are composed of. Only `intrinsics` imports Pallas, so portable code shares these formulas."""
+"""What kernels are composed of. All but `intrinsics` and `rms_norm` load without Pallas, so XLA shares the formulas."""

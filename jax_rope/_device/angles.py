@@ -1,8 +1,9 @@
-"""Angles and the rotation of a pair. The Pallas kernel and the XLA backend both run this code."""
+"""Exact angles, and their cos and sin. The kernels and the XLA backend both run this code."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,9 @@ import numpy as np
 
 from jax_rope._runtime.sources import Positions, Sources, split_positions
 from shared_specs._rotation import INVALID_POSITION, Rotation, turns, wrap
+
+if TYPE_CHECKING:
+    from jax_rope._device.intrinsics import Tile
 
 # Values for the first and the second channel of each pair; one array if they share it.
 Sides = Sequence[jax.Array]
@@ -27,43 +31,81 @@ class Frequencies(NamedTuple):
     axis: Any  # int32; None if there is one axis
 
 
-def _working(dtype: Any) -> Any:
-    return np.float64 if dtype == np.float64 else np.float32
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Angles:
+    """All that it takes to find the angle of any token and pair: arrays, or inside a kernel their references."""
+
+    rotation: Rotation = dataclasses.field(metadata={"static": True})
+    sources: Sources
+    frequencies: Frequencies
+
+    @classmethod
+    def of(cls, rotation: Rotation, sources: Sources, working: Any = np.float32) -> Self:
+        axis = None if sources.axes == 1 else np.array(rotation.axes, np.int32)
+        if sources.tables or sources.positions is None:
+            return cls(rotation, sources, Frequencies(None, None, None, axis))
+        radians = None if sources.positions.fraction is None else np.array(rotation.frequencies, working)
+        return cls(rotation, sources, Frequencies(*_parts(rotation.turns, working), radians, axis))
+
+    def with_sources(self, sources: Sources) -> Self:
+        return dataclasses.replace(self, sources=sources)
+
+    def load(self, tokens: Sequence[Any], tile: "Tile", first: int) -> tuple[Sides, Sides]:
+        """`cos_sin` for the pairs of `tile`, from pair `first` on. `tokens` is a `Block`'s."""
+        (tables, positions), rotation, token_dim = self.sources, self.rotation, tile.tiling.token_dim
+
+        def columns(ref: Any, axis: int, start: int, tile: "Tile") -> jax.Array:
+            window = jax.ds(start, tile.channels)
+            if positions is None:
+                return tile.load_along(ref.at[(axis, *tokens, window)], token_dim, 2)
+            rows = positions.whole.at[(axis % positions.whole.shape[0], *tokens[:-1])]
+            return _picked(ref.at[axis], rows, tokens[-1], window, tile)
+
+        def sides(ref: Any, axis: int) -> Sides:
+            if ref.shape[-1] > rotation.pairs and rotation.table_adjacent:
+                return list(tile.deinterleave(columns(ref, axis, 2 * first, tile.doubled)))
+            return [columns(ref, axis, start, tile) for start in range(first, ref.shape[-1], rotation.pairs)]
+
+        def on_axis(axis: int) -> Any:
+            if positions is not None and not tables:
+                return positions.map(
+                    lambda ref: tile.load_along(ref.at[(axis, *tokens[:-1])].at[tokens[-1]], token_dim)
+                )
+            return [sides(ref, axis) for ref in tables]
+
+        return self.cos_sin(on_axis, lambda ref: tile.load_along(ref.at[jax.ds(first, tile.channels)], 2))
+
+    def cos_sin(
+        self, on_axis: Callable[[int], Any], per_pair: Callable[[Any], Any], working: Any = np.float32
+    ) -> tuple[Sides, Sides]:
+        """Scaled by the amplitude. Both functions give arrays that broadcast against each other.
+
+        `on_axis` gives an axis's `Positions`, or the `Sides` of each table. `per_pair` reads a row of the frequencies.
+        """
+        rotation, table = self.rotation, jax.tree.map(per_pair, self.frequencies)
+        chosen, *others = map(on_axis, range(self.sources.axes))
+        for axis, other in enumerate(others, start=1):
+            chosen = jax.tree.map(lambda new, old, axis=axis: jnp.where(table.axis == axis, new, old), other, chosen)
+        if rotation.tables == 2:
+            cos, sin = ([side.astype(working) for side in sides] for sides in chosen)
+        else:
+            if rotation.tables:
+                (high,), (low,) = _parts([turns(1.0)], working)
+                table = Frequencies(high, low, working(1), None)
+            sides = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
+            angles = [_angle(side, table) for side in sides]
+            cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
+        sin = sin[::-1] if rotation.adjoint else sin
+        return [side * working(rotation.amplitude) for side in cos], [
+            side * working(rotation.sin_scale) for side in sin
+        ]
 
 
 def _parts(words: Sequence[int], working: Any) -> tuple[Any, Any]:
     low = [wrap(word, 32) for word in words]
     high = [wrap((word - rest) >> 32, 32) for word, rest in zip(words, low, strict=True)]
     return np.array(high, np.int32), (np.array(low) / 2**32).astype(working)
-
-
-def frequencies(rotation: Rotation, sources: Sources, dtype: Any) -> Frequencies:
-    axis = None if sources.leaves[0].shape[0] == 1 else np.array(rotation.axes, np.int32)
-    if sources.tables or sources.positions is None:
-        return Frequencies(None, None, None, axis)
-    radians = None if sources.positions.fraction is None else np.array(rotation.frequencies, _working(dtype))
-    return Frequencies(*_parts(rotation.turns, _working(dtype)), radians, axis)
-
-
-def factors(by_axis: Sequence[Any], table: Frequencies, rotation: Rotation, dtype: Any) -> tuple[Sides, Sides]:
-    """Scaled cos and sin for x of `dtype`. All arrays broadcast against each other.
-
-    `by_axis` holds for each axis its `Positions`, or the `Sides` of each of the caller's tables.
-    """
-    chosen, working = by_axis[0], _working(dtype)
-    for axis, other in enumerate(by_axis[1:], start=1):
-        chosen = jax.tree.map(lambda new, old, axis=axis: jnp.where(table.axis == axis, new, old), other, chosen)
-    if rotation.tables == 2:
-        cos, sin = ([side.astype(working) for side in sides] for sides in chosen)
-    else:
-        if rotation.tables:
-            (high,), (low,) = _parts([turns(1.0)], working)
-            table = Frequencies(high, low, working(1), None)
-        sides = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
-        angles = [_angle(side, table) for side in sides]
-        cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
-    sin = sin[::-1] if rotation.adjoint else sin
-    return [side * working(rotation.amplitude) for side in cos], [side * working(rotation.sin_scale) for side in sin]
 
 
 def _angle(positions: Positions, table: Frequencies) -> Any:
@@ -82,26 +124,11 @@ def _angle(positions: Positions, table: Frequencies) -> Any:
     return jnp.where(whole == np.int32(INVALID_POSITION), dtype.type(np.nan), angle)
 
 
-def rotate_pairs(u: jax.Array, v: jax.Array, cos: Sides, sin: Sides) -> tuple[jax.Array, jax.Array]:
-    dtype = u.dtype
-    u, v = u.astype(cos[0].dtype), v.astype(cos[0].dtype)
-    return (u * cos[0] - v * sin[0]).astype(dtype), (v * cos[-1] + u * sin[-1]).astype(dtype)
-
-
-def deinterleave(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    pairs = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
-    return pairs[..., 0], pairs[..., 1]
-
-
-def interleave(u: jax.Array, v: jax.Array) -> jax.Array:
-    return jnp.stack([u, v], axis=-1).reshape(*u.shape[:-1], 2 * u.shape[-1])
-
-
-def bfloat16_parts(x: jax.Array, both: bool = True) -> list[jax.Array]:
-    """Tensor cores multiply bfloat16, so a wider number goes in as two parts, which together hold 16 bits of it."""
-    if x.dtype == jnp.bfloat16 or not both:
-        return [x.astype(jnp.bfloat16)]
-    # Cut by a mask, because XLA may drop a cast that is followed by its inverse.
-    bits = jax.lax.bitcast_convert_type(wide := x.astype(jnp.float32), jnp.int32)
-    high = jax.lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
-    return [high.astype(jnp.bfloat16), (wide - high).astype(jnp.bfloat16)]
+def _picked(table: Any, rows: Any, tokens: Any, window: Any, tile: "Tile") -> jax.Array:
+    """The block loads each of its tokens' rows in turn. One outside the table matches none."""
+    wanted = tile.load_along(rows.at[tokens], tile.tiling.token_dim)
+    picked: Any = jnp.float32(jnp.nan)
+    for token in range(tokens.size):
+        row = jax.lax.clamp(jnp.int32(0), rows[tokens.start + token], jnp.int32(table.shape[0] - 1))
+        picked = jnp.where(wanted == row, tile.load_along(table.at[row, window], 2).astype(jnp.float32), picked)
+    return picked

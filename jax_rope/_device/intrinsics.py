@@ -14,7 +14,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from jax_rope._device import angles as _maths
 from jax_rope._device.tiling import THREADS, WARP, Tiling
 
 
@@ -207,7 +206,7 @@ class Tile:
         write(ref, value)
 
     def multiply_add(self, a: jax.Array, b: jax.Array, b_tile: "Tile", total: jax.Array) -> jax.Array:
-        """`total + a @ b.T` for the tiles of `products`, with `b` as `products.arranged` leaves it."""
+        """`total + a @ b.T` for the tiles of `gemm`, with `b` as `gemm.arranged` leaves it."""
         result = plgpu.ShapeDtypeStruct(self.shape, total.dtype, layout=self.layout)
 
         @plgpu.inline_mgpu(arg_types=(self.layout, b_tile.layout, self.layout), return_type=result)
@@ -284,10 +283,10 @@ class InterpretedTile(Tile):
         return total + jnp.einsum("rhk,ck->rhc", a, columns, preferred_element_type=total.dtype)
 
     def deinterleave(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _maths.deinterleave(x)
+        return x[..., ::2], x[..., 1::2]
 
     def interleave(self, u: jax.Array, v: jax.Array) -> jax.Array:
-        return _maths.interleave(u, v)
+        return jnp.stack([u, v], -1).reshape(self.doubled.shape)
 
 
 def tile_type(interpret: bool) -> type[Tile]:

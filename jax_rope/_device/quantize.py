@@ -48,7 +48,7 @@ def codes(x: jax.Array, scales: jax.Array, spread: Callable[[jax.Array], jax.Arr
     return scaled.astype(CODE)
 
 
-def values(codes: jax.Array, scales: jax.Array) -> jax.Array:
+def dequantize(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """In two steps, since the least scale is subnormal."""
     half = scales.astype(jnp.int32) >> 1
     return codes.astype(jnp.float32) * _power_of_two(half + 64) * _power_of_two(scales - half + 63)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_rope._runtime.slices import Window
-from shared_specs._rotation import Rotation
 
 WARP = 32
 THREADS = 128  # One warpgroup runs a block.
@@ -21,39 +20,9 @@ class Tuning:
     block_bytes: int = 4096
     vector_bytes: int = 16
     max_heads: int = 64
-    steps: int = 1  # how many blocks a program takes in turn
     least_bytes: int = 0  # A smaller block takes twice the tokens.
     outer_heads: int = 4  # `max_heads` where heads lie outside their tokens
     even_heads: float = math.inf  # A block takes a power of two of heads, if that can be this many.
-
-    @classmethod
-    def of(cls, rotation: Rotation) -> "Tuning":
-        """With tables each thread takes four heads, which share its table loads and trigonometry."""
-        if rotation.tables:
-            even_heads = 2 if rotation.pairs.bit_count() > 1 else math.inf
-            return cls(block_bytes=8192, vector_bytes=8, max_heads=8, even_heads=even_heads)
-        # Pairs that end in a run of one or two need more rows before every thread has some of its own.
-        block_bytes = 12288 if rotation.pairs % 4 else cls.block_bytes
-        return cls(block_bytes, least_bytes=4096, outer_heads=2, even_heads=1)
-
-
-@dataclass(frozen=True)
-class Skinny:
-    """A block of the streams, in a product with mHC's few logits."""
-
-    tokens: int
-    runs: int  # of 32 channels, loaded at once
-    blocks: int  # the least to launch, if there is work for so many
-
-
-NORM = Tuning()
-NORM_BACKWARD = Tuning(steps=16)
-SPLIT = Tuning(block_bytes=6144)
-JOIN = Tuning()
-QUANTIZE_ROWS = 128
-STREAMS = 256  # channels in a block
-MHC_PROJECT = Skinny(128, 4, 512)
-MHC_PROJECT_BACKWARD = Skinny(64, 1, 2048)
 
 
 @dataclass(frozen=True)
@@ -151,30 +120,3 @@ def runs(count: int) -> list[tuple[int, int]]:
     """`range(count)` as (start, size) runs of falling powers of two, since threads divide nothing else evenly."""
     sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
     return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
-
-
-def pairs_per_vector(rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> int:
-    """The most pairs that a thread can move with aligned vector accesses; 0 if a pair straddles two."""
-    aligned = math.gcd(tuning.vector_bytes // itemsize, width, rotation.start(width))
-    limits = [
-        aligned // 2 if adjacent else math.gcd(aligned, rotation.pairs)
-        for adjacent in (rotation.reads_adjacent, rotation.writes_adjacent)
-    ]
-    return min(*limits, math.gcd(aligned, rotation.pairs) if rotation.tables else aligned)
-
-
-def is_staged(tiling: Tiling, rotation: Rotation, width: int, itemsize: int, tuning: Tuning) -> bool:
-    """Whether heads lie on 16 bytes and their pairs end in a run so short that direct stores are slow."""
-    if width * itemsize % 16 or tiling.shape[-1] * width >= 2**31:
-        return False
-    per_vector = pairs_per_vector(rotation, width, itemsize, tuning)
-    if rotation.pairs * itemsize % 8:  # More of `pair_runs` would cost more than they save.
-        return rotation.pairs % 2 == 0 and rotation.pairs < 16 and per_vector >= 2
-    return (rotation.pairs % 8 == 4 or rotation.pairs * itemsize % 16 == 8) and per_vector * itemsize >= 8
-
-
-def pair_runs(pairs: int, itemsize: int, staged: bool) -> list[tuple[int, int]]:
-    """Halves that lie on 4 bytes go to shared memory 8 at a time: Mosaic would move 16 with `stmatrix`, and fault."""
-    if staged and pairs * itemsize % 8:
-        return [(first, min(4, pairs - first)) for first in range(0, pairs, 4)]
-    return runs(pairs)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rope._runtime import backends as _dispatch
+from jax_rope._runtime import backends
 from jax_rope._runtime.sources import Positions, Sources, split_positions
 from shared_specs import _checks, _layouts
 from shared_specs._ops import rotate as rotate_rules
@@ -33,12 +33,12 @@ def checked_positions(positions: Any) -> Any:
 
 
 def members(x: Any, backend: str) -> tuple[Any, ...]:
-    choice("backend", backend, _dispatch.BACKENDS)
+    choice("backend", backend, backends.BACKENDS)
     return _checks.unpack(x, ARRAYS, NOUN)
 
 
 def check_arrays(backend: str, **named: Any) -> None:
-    choice("backend", backend, _dispatch.BACKENDS)
+    choice("backend", backend, backends.BACKENDS)
     _checks.check_arrays(ARRAYS, NOUN, **named)
     refuse_narrowing(named.items())
 

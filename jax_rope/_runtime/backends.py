@@ -1,16 +1,15 @@
-"""What keeps a call from the Pallas kernel."""
+"""The backends: what keeps an Op from its kernel, and running it on the one that was chosen."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_rope._device import tiling
-from jax_rope._runtime import compat as _compat
+from jax_rope._runtime import compat, slices
+from jax_rope._runtime.op import Op, apart, grouped
+from jax_rope._runtime.sources import Positions
 from shared_specs._backends import Obstacle, UnsupportedError
-from shared_specs._rotation import Rotation
 
 KERNEL, PORTABLE, INTERPRET = "pallas", "xla", "interpret"
 BACKENDS = ("auto", KERNEL, PORTABLE, INTERPRET)
@@ -44,41 +43,45 @@ def device_obstacle(platform: str) -> Obstacle | None:
     return None
 
 
-def type_obstacle(arrays: Sequence[Any]) -> Obstacle | None:
+def _operand_obstacle(op: Op, given: Any) -> Obstacle | None:
+    leaves = jax.tree.leaves(given, is_leaf=lambda each: isinstance(each, Positions))
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, Positions)]  # A position's fraction needs only float32.
     if any(array.dtype == np.float64 for array in arrays):
         return Obstacle("the kernel does not compute in float64")
     if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
         return Obstacle("the kernel needs static shapes")
-    return None
-
-
-def width_obstacle(*arrays: Any) -> Obstacle | None:
-    if any(array.shape[-1] > tiling.MAX_WIDTH for array in arrays):
-        return Obstacle(f"the kernel takes heads of at most {tiling.MAX_WIDTH} channels")
-    return None
-
-
-def array_obstacle(x: Any, tables: Sequence[Any], rotation: Rotation) -> Obstacle | None:
-    if found := type_obstacle([x, *tables]) or width_obstacle(x):
-        return found
-    if not tiling.pairs_per_vector(rotation, x.shape[-1], x.dtype.itemsize, tiling.Tuning.of(rotation)):
-        return Obstacle("the kernel loads an adjacent pair as one word, which needs an even head width")
-    return None
+    return op.obstacle(given)
 
 
 def mesh_obstacle(x: Any) -> Obstacle | None:
     if len(set(x.sharding.mesh.axis_types)) > 1:
         return Obstacle("the kernel needs a mesh whose axes are all Auto, all Explicit or all Manual")
-    if not _compat.CAN_PARTITION:
+    if not compat.CAN_PARTITION:
         return Obstacle("this version of jax does not let the kernel be partitioned")
     return None
 
 
-def obstacle(x: Any, tables: Sequence[Any], rotation: Rotation, platform: str) -> Obstacle | None:
-    """`x` is an abstract value."""
-    return device_obstacle(platform) or array_obstacle(x, tables, rotation) or mesh_obstacle(x)
+def obstacle(op: Op, given: Any, platform: str) -> Obstacle | None:
+    """The operands are abstract values."""
+    return device_obstacle(platform) or _operand_obstacle(op, given) or mesh_obstacle(jax.tree.leaves(given)[0])
 
 
-def refuse_to_interpret(found: Obstacle | None) -> None:
-    if found:
+def refuse_to_interpret(op: Op, given: Any) -> None:
+    if found := _operand_obstacle(op, given):
         raise UnsupportedError(f"backend={INTERPRET!r} cannot run this call: {found.reason}. Use backend={PORTABLE!r}.")
+
+
+def on_portable(op: Op, given: Any) -> Any:
+    return op.portable(jax.tree.map(slices.copied, given, is_leaf=lambda each: isinstance(each, slices.Sliced)))
+
+
+def on_kernel(op: Op, given: Any, interpret: bool = False) -> Any:
+    def run(has_elements: bool, given: Any) -> Any:
+        if not has_elements:
+            return on_portable(op, given)
+        # The barrier is the one that `launch.run` puts before every other operand.
+        refs = {name: jax.new_ref(jax.lax.optimization_barrier(getattr(given, name))) for name in op.overwrites}
+        results = op.kernel(given._replace(**refs), interpret)
+        return results._replace(**{name: jax.freeze(ref) for name, ref in refs.items()}) if refs else results
+
+    return grouped(op, given, [all(leaf.size for leaf in jax.tree.leaves(each)) for each in apart(op, given)], run)

@@ -1,184 +1,140 @@
-"""What the fused operations share: dispatch, derivatives, `vmap` and meshes.
+"""Calling an Op, and what JAX's transformations make of the call. `lowering` then chooses the backend."""
 
-An operation is a `Step`: a frozen dataclass of settings, whose methods take the operands, which may be trees.
-Its backward pass is made of other steps and plain JAX. As with the rotation, the backend is chosen during lowering.
-"""
-
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jax_rope._runtime import backends as _dispatch
-from jax_rope._runtime import lowering as _lowering
-from jax_rope._runtime import sharding as _sharding
-from jax_rope._runtime import slices as _slices
-from jax_rope._runtime.sharding import Arrays
-from shared_specs._backends import Obstacle
-
-_step_p = Primitive("rope_fused")
-_step_p.multiple_results = True
+from jax_rope._runtime import backends, sharding
+from jax_rope._runtime.lowering import op_p
+from jax_rope._runtime.op import Batched, Gradients, Op, apart, grouped, labels_of
 
 
-class Step:
-    def portable(self, *operands: Any, **options: Any) -> Arrays:
-        """The results, in plain differentiable JAX."""
-        raise NotImplementedError
-
-    def kernel(self, *operands: Any, **options: Any) -> Arrays:
-        """It also takes `interpret`. No operand is empty."""
-        raise NotImplementedError
-
-    def sliceable(self) -> Sequence[int]:
-        """The numbers of the operands' leaves that `kernel` also takes as `Sliced`."""
-        return ()
-
-    def obstacle(self, *operands: Any, **options: Any) -> Obstacle | None:
-        return None
-
-    def labels(self, *operands: Any, **options: Any) -> tuple[Any, Sequence[str]]:
-        """A tree like the operands and a list like the results, as `_sharding.partitioned` takes them."""
-        raise NotImplementedError
-
-    def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
-        return operands
-
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        """One entry for each operand: its gradient, or None."""
-        raise NotImplementedError
-
-    def __call__(self, *operands: Any, backend: str) -> Arrays:
-        """The results, which `backward` differentiates."""
-        labels, out_labels = self.labels(*operands)
-
-        def run(*operands: Any) -> Arrays:
-            if backend == _dispatch.PORTABLE:
-                return list(self.portable(*operands))
-            return _differentiable(self, backend, *operands)
-
-        return _sharding.on_typed_shards(run, operands, labels, out_labels)
-
-    def bind(self, *operands: Any, backend: str) -> list[jax.Array]:
-        """The results, which only `portable` differentiates. The operands vary over the same mesh axes."""
-        leaves, tree = jax.tree.flatten(operands)
-        if backend == _dispatch.PORTABLE:
-            return list(self.portable(*operands))
-        if backend == _dispatch.INTERPRET:  # The interpreter has side effects, which the primitive cannot hold.
-            _dispatch.refuse_to_interpret(_dispatch.type_obstacle(leaves) or self.obstacle(*operands))
-            return _kernel(self, tree, *leaves, interpret=True)
-        return list(_step_p.bind(*leaves, step=self, tree=tree, backend=backend))
+def call(op: Op, given: Any, backend: str) -> Any:
+    """The results, with their derivatives, on any mesh."""
+    if op.linear:  # The primitive has all its derivatives.
+        run = _with_backward if backend == backends.INTERPRET else bind
+    else:
+        run = bind if backend == backends.PORTABLE and not op.overwrites else _with_backward
+    return _on_mesh(run, op, given, backend)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(step: Step, backend: str, *operands: Any) -> Arrays:
-    return step.bind(*operands, backend=backend)
+def bind(op: Op, given: Any, backend: str) -> Any:
+    """`call` for use inside another Op: the operands' mesh types already agree, and `backward` is not used."""
+    if (results := op.composed(given, backend)) is not None:
+        return results
+    if backend == backends.PORTABLE and not op.linear:
+        return op.portable(given)
+    if backend == backends.INTERPRET:  # The interpreter has side effects, which the primitive cannot hold.
+        backends.refuse_to_interpret(op, given)
+        return backends.on_kernel(op, given, interpret=True)
+    leaves, tree = jax.tree.flatten(given)
+    outs = op_p.bind(*leaves, op=op, tree=tree, backend=backend)
+    return jax.tree.unflatten(jax.tree.structure(op.labels(given)[1]), outs)
 
 
-def _forward(step: Step, backend: str, *operands: Any) -> tuple[Arrays, Any]:
-    outs = step.bind(*operands, backend=backend)
-    return outs, step.saved(operands, outs)
+def _on_mesh(run: Callable[[Op, Any, str], Any], op: Op, given: Any, backend: str) -> Any:
+    def local(given: Any) -> Any:
+        return run(op, given, backend)
+
+    if not op.linear:
+        return sharding.on_typed_shards(local, given, *labels_of(op, given))
+
+    def alike(kind: Any, given: Any) -> list[jax.Array]:
+        if kind is None:  # XLA can crash on an empty member in a `shard_map`.
+            return list(given.members)
+        outs = sharding.on_typed_shards(local, given, *labels_of(op, given), like_first=True)
+        return [sharding.resharded(out, kind[0].spec) for out in outs]
+
+    types = map(jax.typeof, given.members)
+    kinds = [None if 0 in each.shape else (each.sharding, each.manual_axis_type.varying) for each in types]
+    return grouped(op, given, kinds, alike)
 
 
-_differentiable.defvjp(_forward, lambda step, backend, saved, grads: tuple(step.backward(saved, grads, backend)))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
+def _with_backward(op: Op, given: Any, backend: str) -> Any:
+    return bind(op, given, backend)
 
 
-def _portable(step: Step, tree: Any, *leaves: Any) -> list[jax.Array]:
-    return list(step.portable(*tree.unflatten(map(_slices.copied, leaves))))
+def _forward(op: Op, given: Any, backend: str) -> tuple[Any, Any]:
+    def kept(named: Any) -> Any:
+        return named._make(each if name in op.saves else None for name, each in named._asdict().items())
+
+    results = (_with_backward if op.linear else bind)(op, given, backend)
+    return results, (kept(given), kept(results) if hasattr(results, "_fields") else None)
 
 
-def _kernel(step: Step, tree: Any, *leaves: Any, interpret: bool = False) -> list[jax.Array]:
-    if not all(leaf.size for leaf in leaves):
-        return _portable(step, tree, *leaves)
-    return list(step.kernel(*tree.unflatten(leaves), interpret=interpret))
+def _backward(op: Op, backend: str, kept: Any, grads: Any) -> tuple[Any]:
+    saved, results = kept
+    found = _linear_backward(op, saved, grads, backend) if op.linear else op.backward(saved, results, grads, backend)
+    return (saved._make(map(found.get, saved._fields)),)
 
 
-def _abstract(*avals: Any, step: Step, tree: Any, backend: str) -> list[Any]:
-    bare = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+def _linear_backward(op: Op, saved: Any, grads: Any, backend: str) -> Gradients:
+    others = {} if saved.members is None else jax.vjp(op.differentiable, saved)[1](grads)[0]._asdict()
+    return {**others, "members": tuple(call(op.transposed(), saved._replace(members=tuple(grads)), backend))}
+
+
+def _abstract(*avals: Any, op: Op, tree: Any, backend: str) -> list[Any]:
+    if op.linear:
+        return list(tree.unflatten(avals).members)
+    bare = tree.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])
     whole = avals[0].sharding.update(spec=jax.sharding.PartitionSpec())
-    outs = jax.eval_shape(functools.partial(_portable, step, tree), *bare)
+    outs = jax.tree.leaves(jax.eval_shape(op.portable, bare))
     return [avals[0].update(shape=out.shape, dtype=out.dtype, weak_type=False, sharding=whole) for out in outs]
 
 
-def _jvp(primals: Arrays, tangents: Sequence[Any], *, step: Step, tree: Any, backend: str) -> Any:
-    """Only higher derivatives come here."""
-    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
-    return jax.jvp(functools.partial(_portable, step, tree), list(primals), tangents)
+def _unless_zero(op: Op, given: Any, members: Sequence[Any], backend: str) -> list[Any]:
+    """A linear Op on other members, some of which may be symbolic zeros."""
+    given, zeros = given._replace(members=members), [isinstance(member, ad.Zero) for member in members]
+    return grouped(op, given, zeros, lambda zero, given: given.members if zero else bind(op, given, backend))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Mapped(Step):
-    """A step with one more dimension in front of every array."""
-
-    step: Step
-
-    def portable(self, *operands: Any) -> Arrays:
-        return jax.vmap(self.step.portable)(*operands)
-
-    def kernel(self, *operands: Any, interpret: bool) -> Arrays:
-        return jax.vmap(functools.partial(self.step.kernel, interpret=interpret))(*operands)
-
-    def sliceable(self) -> Sequence[int]:
-        return self.step.sliceable()
-
-    def obstacle(self, *operands: Any) -> Obstacle | None:
-        return self.step.obstacle(*_unmapped(operands))
-
-    def labels(self, *operands: Any) -> tuple[Any, Sequence[str]]:
-        labels = self.step.labels(*_unmapped(operands))
-        letter = min(set("zyxwvutsrqponm") - set("".join(jax.tree.leaves(labels))))
-        return jax.tree.map(lambda label: letter + label, labels)
+@functools.partial(jax.jit, static_argnums=0)
+def _differentiable(op: Op, given: Any) -> Any:
+    return op.differentiable(given)
 
 
-def _unmapped(operands: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), operands)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: Any, backend: str) -> Any:
+    if not op.linear:  # Only higher derivatives come here.
+        along = [ad.instantiate_zeros(tangent) for tangent in tangents]
+        return jax.jvp(lambda *leaves: jax.tree.leaves(op.portable(tree.unflatten(leaves))), list(primals), along)
+    given = tree.unflatten(primals)
+    count = len(given.members)
+    outs = _unless_zero(op, given, tangents[:count], backend)
+    if moving := {at: each for at, each in enumerate(tangents) if at >= count and not isinstance(each, ad.Zero)}:
+
+        def moved(values: dict[int, jax.Array]) -> Any:
+            return _differentiable(op, tree.unflatten([values.get(at, each) for at, each in enumerate(primals)]))
+
+        _, terms = jax.jvp(moved, [{at: primals[at] for at in moving}], [moving])
+        outs = [term if isinstance(out, ad.Zero) else out + term for out, term in zip(outs, terms, strict=True)]
+    return bind(op, given, backend), outs
 
 
-def _batch(axis: Any, leaves: Arrays, dims: Sequence[int | None], *, step: Step, tree: Any, backend: str) -> Any:
-    if all(dim is None for dim in dims):
-        outs = _step_p.bind(*leaves, step=step, tree=tree, backend=backend)
-        return outs, [None] * len(outs)
-    pairs = zip(leaves, dims, strict=True)
-    operands = tree.unflatten([batching.bdim_at_front(*pair, axis.size, axis.explicit_mesh_axis) for pair in pairs])
-    mapped = _Mapped(step)
-    outs = _sharding.on_typed_shards(
-        functools.partial(mapped.bind, backend=backend), operands, *mapped.labels(*operands)
-    )
-    return outs, [0] * len(outs)
+def _transpose(grads: Sequence[Any], *operands: Any, op: Op, tree: Any, backend: str) -> list[Any]:
+    found = _unless_zero(op.transposed(), tree.unflatten(operands), grads, backend)
+    return [found[index] if ad.is_undefined_primal(operand) else None for index, operand in enumerate(operands)]
 
 
-def _lower(ctx: Any, *values: Any, platform: str, windows: Any, step: Step, tree: Any, backend: str) -> Any:
-    avals = tree.unflatten(ctx.avals_in)
-    obstacle = (
-        _dispatch.device_obstacle(platform)
-        or _dispatch.type_obstacle(ctx.avals_in)
-        or step.obstacle(*avals)
-        or _dispatch.mesh_obstacle(ctx.avals_in[0])
-    )
-    chosen = _lowering.uses_kernel(ctx, obstacle, backend)
+def _batch(axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], *, op: Op, tree: Any, backend: str) -> Any:
+    def run(is_mapped: bool, given: Any) -> Any:
+        chosen, operands = op.mapped(given) if is_mapped else (op, jax.tree.map(lambda each: each.array, given))
+        return _on_mesh(bind, chosen, operands, backend)
 
-    def local(*leaves: Any) -> Arrays:
-        return (_kernel if chosen else _portable)(step, tree, *_slices.through(windows, leaves))
-
-    run: Callable[..., Arrays] = local
-    if chosen and not _lowering.is_local(ctx):
-        labels, out_labels = step.labels(*avals)
-        run = _sharding.partitioned(local, jax.tree.leaves(labels), out_labels)
-    return mlir.lower_fun(run, multiple_results=True)(_lowering.bare(ctx, chosen), *values)
+    given = tree.unflatten([Batched(leaf, dim, axis) for leaf, dim in zip(leaves, dims, strict=True)])
+    mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves(each)) for each in apart(op, given)]
+    outs = jax.tree.leaves(grouped(op, given, mapped, run))
+    return outs, [0 if each else None for each in (mapped if op.linear else mapped * len(outs))]
 
 
-_step_p.def_abstract_eval(_abstract)
-ad.primitive_jvps[_step_p] = _jvp
-batching.fancy_primitive_batchers[_step_p] = _batch
-_lowering.register(_step_p, _lower, lambda *_, step, **__: step.sliceable())
-
-
-def widened(x: jax.Array) -> jax.Array:
-    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+_with_backward.defvjp(_forward, _backward)
+op_p.def_abstract_eval(_abstract)
+ad.primitive_jvps[op_p] = _jvp
+ad.primitive_transposes[op_p] = _transpose
+batching.fancy_primitive_batchers[op_p] = _batch
 
 
 @jax.custom_jvp

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_rope._runtime import compat as _compat
+from jax_rope._runtime import compat
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,  # Angles are within one turn, where the hardware's sine is accurate.
@@ -20,7 +20,10 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 def run(
     body: Callable[..., None], operands: Any, outs: Sequence[tuple[Sequence[int], Any]], blocks: int, interpret: bool
 ) -> list[jax.Array]:
-    """Calls `body(block, *operands, *outs)` on references. `outs` holds the shape and dtype of each result."""
+    """Calls `body(block, *operands, *outs)` on references. `outs` holds the shape and dtype of each new result.
+
+    An operand that is a reference already may be written to.
+    """
     leaves, structure = jax.tree.flatten(operands)
 
     def kernel(*refs: Any) -> None:
@@ -33,7 +36,10 @@ def run(
         grid=(blocks,),
         grid_names=("block",),
         compiler_params=_COMPILER_PARAMS,
-        interpret=_compat.interpreter_params() if interpret else None,
+        interpret=compat.interpreter_params() if interpret else None,
     )
     # Without barriers, XLA reads or writes a contiguous slice in place, even at an offset that Mosaic GPU refuses.
-    return list(lax.optimization_barrier(launch(*lax.optimization_barrier(list(map(jnp.asarray, leaves))))))
+    arrays = iter(lax.optimization_barrier([jnp.asarray(leaf) for leaf in leaves if not isinstance(leaf, jax.Ref)]))
+    return list(
+        lax.optimization_barrier(launch(*(leaf if isinstance(leaf, jax.Ref) else next(arrays) for leaf in leaves)))
+    )

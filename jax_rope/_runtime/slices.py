@@ -43,10 +43,6 @@ class Sliced:
     def dtype(self) -> Any:
         return self.array.dtype
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
 
 Heads = jax.Array | Sliced
 

@@ -1,11 +1,11 @@
 """What a call's angles come from: positions, tables with a row per token, or tables and rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shared_specs._rotation import INVALID_POSITION, POSITION_LIMIT, Rotation
+from shared_specs._rotation import INVALID_POSITION, POSITION_LIMIT
 
 
 class Positions(NamedTuple):
@@ -14,16 +14,8 @@ class Positions(NamedTuple):
     whole: Any
     fraction: Any = None
 
-    @property
-    def axes(self) -> int:
-        return int(self.whole.shape[0])
-
-    @property
-    def parts(self) -> list[Any]:
-        return [part for part in self if part is not None]
-
     def map(self, function: Callable[..., Any]) -> "Positions":
-        return Positions(*map(function, self.parts))
+        return Positions(*(function(part) for part in self if part is not None))
 
 
 class Sources(NamedTuple):
@@ -32,14 +24,9 @@ class Sources(NamedTuple):
     tables: tuple[Any, ...]
     positions: Positions | None
 
-    @classmethod
-    def of(cls, leaves: Sequence[Any], rotation: Rotation) -> "Sources":
-        tables, parts = leaves[: rotation.tables], leaves[rotation.tables :]
-        return cls(tuple(tables), Positions(*parts) if parts else None)
-
     @property
-    def leaves(self) -> list[Any]:
-        return [*self.tables, *(self.positions.parts if self.positions else ())]
+    def axes(self) -> int:
+        return int((self.tables or self.positions or ())[0].shape[0])
 
     @property
     def token_shape(self) -> tuple[int, ...]:
@@ -51,6 +38,11 @@ class Sources(NamedTuple):
         if self.positions is None:
             return Sources(tuple(map(per_token, self.tables)), None)
         return Sources(tuple(map(shared, self.tables)), self.positions.map(per_token))
+
+    def labels(self, dims: str) -> "Sources":
+        """For `Op.labels`, where the array that is rotated has the labels `dims`."""
+        tokens = "".join("." if size == 1 else letter for letter, size in zip(dims, self.token_shape, strict=False))
+        return self.map(lambda part: f".{tokens}."[: part.ndim], lambda _: "...")
 
 
 def split_positions(positions: Any, xp: Any) -> Positions:

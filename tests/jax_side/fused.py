@@ -3,9 +3,8 @@
 Run as a script on a GPU, it checks the real kernels on the first device's shard under a mock topology.
 """
 
-import contextlib
+import math
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope._runtime import dispatch as _fusion
 from shared_specs import MhcSpec, RopeSpec
 from tests.backends import noise
 from tests.jax_side import meshes
@@ -84,15 +82,6 @@ def assert_close(actual, expected):
         assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
 
 
-@contextlib.contextmanager
-def kernel_sizes():
-    """Records the size of the first operand on which each kernel is traced."""
-    with mock.patch.object(_fusion, "_kernel", wraps=_fusion._kernel) as kernel:
-        sizes = set()
-        yield sizes
-        sizes |= {call.args[2].size for call in kernel.call_args_list}
-
-
 def both_ways(call, *arrays):
     outs, back = jax.vjp(call, *arrays)
     return outs, back([jnp.ones_like(out) * jnp.arange(out.shape[-1]).reshape(1, 1, 1, -1) for out in outs])
@@ -111,14 +100,14 @@ def check(devices, mode, name, backend, real_collectives=True):
     placed = [meshes.place(mesh, *pair) for pair in zip(operation.arrays(), operation.specs, strict=True)]
     placed.append(meshes.place(mesh, POSITIONS, TOKENS))
     jax.clear_caches()
-    with jax.set_mesh(mesh), kernel_sizes() as sizes:
+    with jax.set_mesh(mesh), meshes.kernel_shapes() as shapes:
         assert not meshes.collectives(jax.jit(call).lower(*placed).compile())
         compiled = jax.jit(lambda *x: both_ways(lambda a, b: call(a, b, x[2]), *x[:2])).lower(*placed).compile()
         outs, grads = compiled(*placed)
     assert set(meshes.collectives(compiled)) <= {"all-reduce"}
     assert all(out.sharding.is_equivalent_to(jax.NamedSharding(mesh, operation.out_spec), 4) for out in outs)
     if backend == "pallas":
-        assert min(sizes) * 8 <= outs[0].size
+        assert min(map(math.prod, shapes)) * 8 <= outs[0].size
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         expected = both_ways(lambda a, b: operation.call(a, b, POSITIONS, "xla"), *operation.arrays())
     for got, want in zip(jax.tree.leaves((outs, grads)), jax.tree.leaves(expected), strict=True):

@@ -14,11 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope._ops.rotate import op as _primitive
-from jax_rope._ops.rotate import portable as _native
-from jax_rope._runtime import backends as _dispatch
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime import slices as _slices
+from jax_rope._runtime import backends
 from shared_specs import ContextParallel, RopeSpec, reference
 from tests.backends import assert_promise, noise, transposed
 
@@ -54,14 +50,7 @@ def collectives(compiled):
 def xla_as_kernels():
     """A CPU cannot run the kernels, so XLA computes each shard and all the partitioning around it is real."""
 
-    def rotate(xs, *rest, rotation):
-        return [_native.rotate(_slices.copied(x), *rest, rotation) for x in xs]
-
-    with (
-        mock.patch.object(_dispatch, "device_obstacle", lambda platform: None),
-        mock.patch.object(_fusion, "_kernel", _fusion._portable),
-        mock.patch.object(_primitive, "_kernel", rotate),
-    ):
+    with mock.patch.multiple(backends, device_obstacle=lambda platform: None, on_kernel=backends.on_portable):
         try:
             yield
         finally:
@@ -70,11 +59,11 @@ def xla_as_kernels():
 
 @contextlib.contextmanager
 def kernel_shapes():
-    """Records the shapes on which the kernel is traced."""
-    with mock.patch.object(_primitive, "_kernel", wraps=_primitive._kernel) as kernel:
+    """Records the shape of the first array on which each kernel is traced."""
+    with mock.patch.object(backends, "on_kernel", wraps=backends.on_kernel) as kernel:
         shapes = []
         yield shapes
-        shapes += [x.shape for call in kernel.call_args_list for x in call.args[0]]
+        shapes += [jax.tree.leaves(call.args[1])[0].shape for call in kernel.call_args_list]
 
 
 def assert_shards(array, exact, spec):

@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import jax
@@ -162,3 +163,31 @@ def test_packing_on_a_mesh(axis_type):
         positions = jax_rope.make_positions(4, offset=place(mesh, POSITIONS[:, 0], P("data")), cp=cp)
     np.testing.assert_array_equal(out, reference.unshard(X, cp, axis=1, cu_seqlens=cu))
     np.testing.assert_array_equal(positions, reference.make_positions(4, offset=POSITIONS[:, 0], cp=cp))
+
+
+@mesh_types
+def test_members_keep_their_own_shardings_and_tables_get_their_gradient(backend, axis_type):
+    mesh, specs = cpu_mesh(axis_type), (SHARDED, P("data"), P(None, None, None, "tensor"))
+
+    def both_ways(members, angles, backend):
+        options = {"rotary_dim": 32, "rows": POSITIONS % 7, "backend": backend}
+        outs, back = jax.vjp(functools.partial(jax_rope.apply_angles, **options), members, angles)
+        return outs, back(members)
+
+    wanted = both_ways([X] * 3, noise(7, 16), "xla")
+    with jax.set_mesh(mesh):
+        members = [place(mesh, X, spec) for spec in specs]
+        found = jax.jit(both_ways, static_argnums=2)(members, place(mesh, noise(7, 16), P()), backend)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), found, wanted)
+    if axis_type == AxisType.Explicit:
+        assert all(out.sharding.is_equivalent_to(x.sharding, 4) for out, x in zip(found[0], members, strict=True))
+
+
+@mesh_types
+def test_an_empty_member_on_a_mesh(backend, axis_type):
+    mesh = cpu_mesh(axis_type)
+    rotate = jax.jit(lambda x: jax_rope.apply((x, x[:, :, :0]), SPEC, POSITIONS, backend=backend))
+    with jax.set_mesh(mesh):
+        out, empty = rotate(place(mesh, X, P("data")))
+    assert empty.shape == (4, 8, 0, 48)
+    assert_promise([np.asarray(out)], [EXACT], SPEC)

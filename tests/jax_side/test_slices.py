@@ -1,6 +1,8 @@
 """Slices of a packed QKV reach the kernels without a copy."""
 
 import contextlib
+import functools
+import math
 import re
 from unittest import mock
 
@@ -12,16 +14,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_rope
-from jax_rope._device import angles as _maths
-from jax_rope._ops.qk_norm import op as _norm
-from jax_rope._ops.rotate import op as _primitive
-from jax_rope._runtime import arguments as _arguments
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime import slices as _slices
+from jax_rope._runtime import backends
 from jax_rope._runtime.slices import Sliced, Window
 from shared_specs import RopeSpec, reference
-from shared_specs._ops import rotate as rotate_rules
-from shared_specs._rotation import decode
 from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
 from tests.jax_side.fused import assert_close
@@ -37,19 +32,19 @@ def _heads(x):
 
 
 CUTS = {
-    "heads": (lambda qkv: qkv[:, :, 6:9], Window(6, 3, 12)),
-    "channels of a projection": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 32:128]), Window(2, 6, 12)),
-    "one of three": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 1], Window(4, 4, 12)),
-    "one head": (lambda qkv: qkv[:, :, 10:11], Window(10, 1, 12)),
-    "Megatron's groups": (lambda qkv: _heads(qkv.reshape(2, 5, 2, 6, 16)[:, :, :, :4]), Window(0, 4, 6)),
-    "GPT-NeoX's thirds": (lambda qkv: qkv.reshape(2, 5, 4, 48)[..., 16:32], Window(1, 1, 3)),
-    "two dimensions": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 2, 1:3], Window(9, 2, 12)),
-    "a slice of a slice": (lambda qkv: qkv[:, :, 1:9][:, :, 4:], Window(5, 4, 12)),
-    "a slice of groups": (lambda qkv: _heads(qkv[:, :, :8].reshape(2, 5, 2, 4, 16)[..., 1:3, :]), Window(1, 2, 4)),
-    "every other head": (lambda qkv: jax.lax.slice_in_dim(jnp.asarray(qkv), 0, 12, 2, 2), None),
-    "part of a head": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 8:], None),
-    "across heads": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 8:40]), None),
-    "batch rows": (lambda qkv: qkv.reshape(4, 5, 6, 16)[1:3], None),
+    "heads": (lambda qkv: qkv[:, :, 6:9], True),
+    "channels of a projection": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 32:128]), True),
+    "one of three": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 1], True),
+    "one head": (lambda qkv: qkv[:, :, 10:11], True),
+    "Megatron's groups": (lambda qkv: _heads(qkv.reshape(2, 5, 2, 6, 16)[:, :, :, :4]), True),
+    "GPT-NeoX's thirds": (lambda qkv: qkv.reshape(2, 5, 4, 48)[..., 16:32], True),
+    "two dimensions": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 2, 1:3], True),
+    "a slice of a slice": (lambda qkv: qkv[:, :, 1:9][:, :, 4:], True),
+    "a slice of groups": (lambda qkv: _heads(qkv[:, :, :8].reshape(2, 5, 2, 4, 16)[..., 1:3, :]), True),
+    "every other head": (lambda qkv: jax.lax.slice_in_dim(jnp.asarray(qkv), 0, 12, 2, 2), False),
+    "part of a head": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 8:], False),
+    "across heads": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 8:40]), False),
+    "batch rows": (lambda qkv: qkv.reshape(4, 5, 6, 16)[1:3], False),
 }
 cuts = pytest.mark.parametrize("name", CUTS)
 
@@ -70,29 +65,26 @@ def both_ways(call, cut, backend):
     return run
 
 
-def windows_in(function, *arguments):
-    """The window of each kernel's sliced operands, in the order of lowering."""
-    jax.clear_caches()
-    with (
-        mock.patch.object(_primitive, "_kernel", wraps=_primitive._kernel) as rotation,
-        mock.patch.object(_fusion, "_kernel", wraps=_fusion._kernel) as step,
-    ):
-        assert "mosaic_gpu_v2" in lower_for_cuda(function, *arguments)
-    operands = [x for call in rotation.call_args_list for x in call.args[0]]
-    operands += [x for call in step.call_args_list for x in call.args]
-    return [x.window for x in operands if isinstance(x, Sliced)]
+def read_in_place(function, *arguments):
+    """For each kernel in the lowered program, whether an operand has more elements than its first result."""
+    types = re.findall(r"@mosaic_gpu_v2.* : \((.*)\) -> (.*)", lower_for_cuda(function, *arguments))
+
+    def sizes(text):
+        return [math.prod(map(int, dims.split("x"))) for dims in re.findall(r"tensor<([\dx]+)x[a-z]", text)]
+
+    return [max(sizes(operands)) > sizes(results)[0] for operands, results in types]
 
 
 @pytest.mark.mosaic
 @cuts
 def test_the_kernels_are_given_the_packed_array(name):
-    cut, window = CUTS[name]
-    assert windows_in(both_ways(rotate, cut, "pallas"), QKV) == [window] * bool(window)
-    assert windows_in(both_ways(normalise, cut, "pallas"), QKV) == [window, window] * bool(window)
+    cut, is_found = CUTS[name]
+    assert read_in_place(both_ways(rotate, cut, "pallas"), QKV) == [is_found, False]
+    assert read_in_place(both_ways(normalise, cut, "pallas"), QKV) == [is_found, is_found]
 
 
 @pytest.mark.mosaic
-def test_split_vmap_checkpoint_and_shard_map_keep_the_windows():
+def test_split_vmap_checkpoint_and_shard_map_keep_the_packed_array():
     def block(qkv, positions=POSITIONS):
         q, k, v = map(_heads, jnp.split(qkv.reshape(2, 5, -1), [128, 160], -1))
         return rotate(q, "pallas", positions), normalise(k, "pallas"), v
@@ -104,7 +96,7 @@ def test_split_vmap_checkpoint_and_shard_map_keep_the_windows():
     sharded = jax.shard_map(block, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     stacked = np.stack([QKV, QKV])
     for function, qkv in [(block, QKV), (jax.vmap(block), stacked), (looped, stacked), (sharded, np.vstack(stacked))]:
-        assert windows_in(function, qkv) == [Window(0, 8, 12), Window(8, 2, 12)]
+        assert read_in_place(function, qkv) == [True, True]
 
 
 @pytest.mark.mosaic
@@ -112,7 +104,7 @@ def test_a_kernel_is_lowered_once_for_all_layers():
     def layers(qkv):
         return [rotate((qkv * layer)[:, :, :8], "pallas") for layer in range(4)]
 
-    assert len(windows_in(layers, QKV)) == lower_for_cuda(layers, QKV).count("@mosaic_gpu_v2") == 1
+    assert read_in_place(layers, QKV) == [True]
 
 
 @pytest.mark.mosaic
@@ -141,23 +133,34 @@ def test_an_eager_gradient_on_an_explicit_mesh_compiles_once(backend, caplog):
 
 @pytest.mark.mosaic
 def test_a_sliver_or_a_layout_with_tokens_last_is_left_to_xla():
-    assert not windows_in(lambda x: rotate(x[:, -1:], "pallas", [7]), noise(2, 300, 2, 16))
-    assert not windows_in(lambda x: jax_rope.apply(x[:, :, 3:8], SPEC, POSITIONS, layout="bhsd"), QKV)
+    assert read_in_place(lambda x: rotate(x[:, -1:], "pallas", [7]), noise(2, 300, 2, 16)) == [False]
+    assert read_in_place(lambda x: jax_rope.apply(x[:, :, 3:8], SPEC, POSITIONS, layout="bhsd"), QKV) == [False]
 
 
 @pytest.mark.mosaic
 @pytest.mark.parametrize("layout", ["bshd", "sbhd"])
 @pytest.mark.parametrize("window", [Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], ids=str)
 def test_the_kernels_read_the_right_heads(window, layout):
-    x = Sliced(jnp.asarray(QKV if layout == "bshd" else QKV.swapaxes(0, 1)), window)
-    copy, rotation = _slices.copied(x), decode(rotate_rules.rotation_key(SPEC, False))
-    sources = _arguments.sources(jnp.asarray(POSITIONS), (), rotation, layout)
-    table, step = _maths.frequencies(rotation, sources, x.dtype), _norm._RmsNorm(rotation, layout, 1e-6, False)
-    (out,) = _primitive._kernel([x], sources, table, rotation, interpret=not GPU)
-    assert_promise([np.asarray(out)], [reference.apply(np.asarray(copy), SPEC, POSITIONS, layout=layout)], SPEC)
-    for each, before in [(step, []), (_norm._RmsNormBackward(step), [out])]:
-        rest = jnp.asarray(WEIGHT), sources, table
-        assert_close(each.kernel(*before, x, *rest, interpret=not GPU), each.portable(*before, copy, *rest))
+    """Lowering finds slices, and the interpreter skips it. So here each kernel is handed its heads inside others."""
+    first, size, total = window
+    qkv, on_kernel = QKV if layout == "bshd" else QKV.swapaxes(0, 1), backends.on_kernel
+    x = qkv.reshape(-1, total, 16)[:, first : first + size].reshape(*qkv.shape[:2], -1, 16)
+
+    def on_packed(op, given, interpret):
+        sliced = Sliced(jnp.asarray(qkv), window)
+        return on_kernel(op, given._replace(**{"members": (sliced,)} if op.linear else {"x": sliced}), not GPU)
+
+    def norm(x, backend):
+        out, back = jax.vjp(functools.partial(jax_rope.rms_norm_apply, **options, backend=backend), x, WEIGHT)
+        return out, back(out + 1)
+
+    options = {"spec": SPEC, "positions": POSITIONS, "layout": layout}
+    jax.clear_caches()
+    with mock.patch.object(backends, "on_kernel", on_packed):
+        out, found = jax_rope.apply(0 * x, **options, backend="interpret"), norm(0 * x, "interpret")
+    jax.clear_caches()
+    assert_promise([np.asarray(out)], [reference.apply(x, **options)], SPEC)
+    assert_close(found, norm(x, "xla"))
 
 
 @cuts

@@ -7,37 +7,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.mhc.op.block import Close, Open
-from jax_rope._ops.mhc.op.coefficients import Project, Sinkhorn, mappings
-from jax_rope._ops.mhc.op.mixing import Aggregate, Combine
-from jax_rope._runtime import arguments as _arguments
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime import sharding as _sharding
-from jax_rope._runtime.dispatch import Arrays
+from jax_rope._ops.mhc.op.block import Close, Open, Unopened
+from jax_rope._ops.mhc.op.coefficients import Logits, Project, Sinkhorn, Unprojected, mappings
+from jax_rope._ops.mhc.op.mixing import Aggregate, Combine, Streams
+from jax_rope._runtime import arguments, dispatch, sharding
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(step: _fusion.Step, backend: str, *operands: Any) -> Arrays:
-    return step(*jax.tree.map(jnp.asarray, operands), backend=backend)
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _run(op: Any, given: Any, backend: str) -> Any:
+    return dispatch.call(op, jax.tree.map(jnp.asarray, given), backend)
 
 
 _mappings = jax.jit(mappings, static_argnums=(3, 4, 5))
 
 
 def _check(backend: str, x: Any, **named: Any) -> None:
-    _arguments.check_arrays(backend, x=x, **mhc_rules.by_name(**named))
+    arguments.check_arrays(backend, x=x, **mhc_rules.by_name(**named))
     mhc_rules.check(x, **named)
 
 
 def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto") -> jax.Array:
     """Makes each matrix of `logits`, `[..., n, n]`, nearly doubly stochastic. The result has the same dtype."""
-    _arguments.check_arrays(backend, logits=logits)
+    arguments.check_arrays(backend, logits=logits)
     mhc_rules.check_logits(logits)
     _mhc.key(spec)
-    return _run(Sinkhorn(spec), backend, logits, None)[0]
+    return _run(Sinkhorn(spec), Logits(logits), backend)
 
 
 def coefficients(
@@ -53,21 +50,19 @@ def coefficients(
     """
     _check(backend, x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
-    h_pre, h_post, h_res = _mappings(*_run(Project(), backend, x, weight), alpha, bias, x.shape[-2], spec, backend)
-    return h_pre, h_post, h_res
+    return _mappings(_run(Project(), Unprojected(x, weight), backend), alpha, bias, x.shape[-2], spec, backend)
 
 
 def aggregate(x: Any, h_pre: Any, *, backend: str = "auto") -> jax.Array:
     """A layer's input: `sum_j h_pre[j] x[j]`, in the dtype of `x`."""
     _check(backend, x, h_pre=h_pre)
-    return _run(Aggregate(), backend, {"x": x, "gather": h_pre})[0]
+    return _run(Aggregate(), Streams(x, gather=h_pre), backend)["gathered"]
 
 
 def combine(x: Any, branch: Any, h_post: Any, h_res: Any, bias: Any = None, *, backend: str = "auto") -> jax.Array:
     """The next streams: `out[i] = sum_j h_res[j, i] x[j] + h_post[i] (branch + bias)`, in the dtype of `x`."""
     _check(backend, x, branch=branch, h_post=h_post, h_res=h_res, **({} if bias is None else {"branch_bias": bias}))
-    given = {"x": x, "matrix": h_res, "spread": h_post, "line": branch, **({} if bias is None else {"bias": bias})}
-    return _run(Combine(), backend, given)[0]
+    return _run(Combine(), Streams(x, matrix=h_res, spread=h_post, line=branch, bias=bias), backend)["mixed"]
 
 
 def hyper_connect(
@@ -88,8 +83,9 @@ def hyper_connect(
     _check(backend, x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
     mhc_rules.check_layer(layer)
-    gathered, h_post, anchor, h_res, _, _ = _run(Open(spec), backend, x, weight, alpha, bias)
-    _check(backend, x, layer=(branch := layer(gathered)))
-    branch = _sharding.retyped(branch, gathered, jax.typeof(gathered).sharding.spec)
-    frozen = jax.lax.stop_gradient({"x": x, "matrix": h_res})
-    return _fusion.attached(_run(Close(), backend, {**frozen, "spread": h_post, "line": branch})[0], anchor)
+    opened = _run(Open(spec), Unopened(x, weight, alpha, bias), backend)
+    _check(backend, x, layer=(branch := layer(opened.gathered)))
+    branch = sharding.resharded(branch, jax.typeof(opened.gathered).sharding.spec)
+    x, h_res = jax.lax.stop_gradient((x, opened.h_res))
+    closed = _run(Close(), Streams(x, matrix=h_res, spread=opened.h_post, line=branch), backend)
+    return dispatch.attached(closed["mixed"], opened.anchor)

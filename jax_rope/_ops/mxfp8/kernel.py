@@ -1,4 +1,4 @@
-"""MXFP8 quantisation, after a rotation if there is one."""
+"""The kernel that quantises to MXFP8, after a rotation if there is one."""
 
 import functools
 import math
@@ -8,34 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jax_rope._device import angles as _maths
-from jax_rope._device import factors, tiling
-from jax_rope._device import indexing as walk
-from jax_rope._device import quantize as _scales
-from jax_rope._device.angles import Frequencies
+from jax_rope._device import quantize
+from jax_rope._device.angles import Angles
+from jax_rope._device.indexing import divide, indices, span
 from jax_rope._device.intrinsics import tile_type
+from jax_rope._device.rotate import rotate_run
+from jax_rope._device.tiling import Tiling
+from jax_rope._ops.mxfp8 import config
 from jax_rope._runtime import launch
-from jax_rope._runtime.sources import Sources
 from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.mxfp8 import BLOCK
-from shared_specs._rotation import Rotation
-
-Angles = tuple[Sources, Frequencies]
 
 
-def _power_below(value: int) -> int:
-    return 1 << value.bit_length() - 1
-
-
-def quantize(
-    x: jax.Array, angles: Angles | None, rotation: Rotation | None, layout: str, which: str, interpret: bool
-) -> list[jax.Array]:
+def quantize_heads(x: jax.Array, angles: Angles | None, layout: str, which: str, interpret: bool) -> list[jax.Array]:
     """`layout` has a batch. The tokens, the width and the pairs come in whole blocks."""
     sizes, token_axis, width = dict(zip(layout, x.shape, strict=True)), layout.index("s"), x.shape[-1]
-    rows = {"s": min(BLOCK, _power_below(sizes["s"]))}
-    rows["h"] = min(_power_below(sizes["h"]), tiling.QUANTIZE_ROWS // rows["s"])
+    rows, rotation = config.block(sizes["s"], sizes["h"]), angles.rotation if angles else None
     order = [letter for letter in layout if letter in rows]
-    cut = tiling.Tiling((0, 0), (order[0] == "s", order[1] == "s"), (rows[order[0]], rows[order[1]]))
+    cut = Tiling((0, 0), (order[0] == "s", order[1] == "s"), (rows[order[0]], rows[order[1]]))
     grid = [-(-sizes[letter] // rows.get(letter, 1)) for letter in layout[:-1]]
     per_vector = 16 // x.dtype.itemsize
     tile = tile_type(interpret)(
@@ -48,45 +38,45 @@ def quantize(
     grid.append(plain + (rotation.pairs // paired.channels if rotation else 0))
 
     def rope_quantize(number: Any, x: Any, angles: Angles, *outs: Any) -> None:
-        index = dict(zip(layout, walk.indices(number, grid), strict=True))
-        at = {**index, **{letter: walk.span(index[letter], rows[letter], sizes[letter]) for letter in rows}}
+        index = dict(zip(layout, indices(number, grid), strict=True))
+        at = {**index, **{letter: span(index[letter], rows[letter], sizes[letter]) for letter in rows}}
 
         def window(ref: Any, **others: Any) -> Any:
             return ref.at[tuple({**at, **others}[letter] for letter in layout)]
 
         def load(tile: Any, first: Any) -> jax.Array:
-            return tile.load(window(x, d=pl.ds(first, tile.channels))).astype(jnp.float32)
+            return tile.load(window(x, d=jax.ds(first, tile.channels))).astype(jnp.float32)
 
         def store(first: Any, value: jax.Array) -> None:
-            channels = pl.ds(first, BLOCK)
+            channels = jax.ds(first, BLOCK)
             for axis, codes, scales in zip(axes, outs[::2], outs[1::2], strict=True):
                 dim = cut.token_dim if axis == token_axis else 2
                 others = [each for each in range(3) if each != dim]
-                scale = _scales.scale(_scales.magnitude(value).max(dim))
-                found = _scales.codes(value, scale, functools.partial(tile.repeat, dims=others), interpret)
+                scale = quantize.scale(quantize.magnitude(value).max(dim))
+                found = quantize.codes(value, scale, functools.partial(tile.repeat, dims=others), interpret)
                 tile.store(window(codes, d=channels), found)
-                place = {"d": walk.divide(first, BLOCK)[0]} if dim == 2 else {"d": channels, "s": index["s"]}
+                place = {"d": divide(first, BLOCK)[0]} if dim == 2 else {"d": channels, "s": index["s"]}
                 tile.store(window(scales, **place), scale.astype(jnp.uint8), others)
 
-        def rotated(rotation: Rotation) -> None:
-            (read, write), first = walk.pairs(rotation, width), (index["d"] - plain) * paired.channels
-            u, v = read.load(load, paired, first)
-            tokens = [at["b"] if angles[0].token_shape[0] > 1 else 0, at["s"]]
-            found = factors.find(*angles, tokens, first, paired, rotation, jnp.float32)
-            for piece in write.place(paired, first, *_maths.rotate_pairs(u, v, *found)):
+        def rotated() -> None:
+            tokens, first = (
+                [at["b"] if angles.sources.token_shape[0] > 1 else 0, at["s"]],
+                (index["d"] - plain) * paired.channels,
+            )
+            for piece in rotate_run(load, width, angles, tokens, paired, first):
                 store(piece.first, piece.value)
 
         pl.when(index["d"] < plain)(lambda: store(index["d"] * BLOCK, load(tile, index["d"] * BLOCK)))
         if rotation:
-            pl.when(index["d"] >= plain)(lambda: rotated(rotation))
+            pl.when(index["d"] >= plain)(rotated)
 
     if angles:  # as [axes, batch, tokens]
         moved = [1 + layout.index(letter) for letter in "bsh"]
-        angles = angles[0].map(lambda part: part.transpose(0, *moved)[..., 0]), angles[1]
+        angles = angles.with_sources(angles.sources.map(lambda part: part.transpose(0, *moved)[..., 0]))
     outs = [
         each
         for axis in axes
-        for each in ((x.shape, _scales.CODE), (mxfp8_rules.scales_shape(x.shape, axis), jnp.uint8))
+        for each in ((x.shape, quantize.CODE), (mxfp8_rules.scales_shape(x.shape, axis), jnp.uint8))
     ]
     return launch.run(rope_quantize, (x, angles), outs, math.prod(grid), interpret)
 
@@ -95,5 +85,5 @@ def quantize_matrices(x: jax.Array, which: str, interpret: bool) -> list[jax.Arr
     """`x` is `[any, tokens, width]`. Each warp takes a run of channels as its head."""
     width = x.shape[-1]
     x = jnp.pad(x, [(0, 0), (0, 0), (0, -width % BLOCK)])
-    parts = quantize(x.reshape(*x.shape[:2], -1, BLOCK), None, None, "bshd", which, interpret)
+    parts = quantize_heads(x.reshape(*x.shape[:2], -1, BLOCK), None, "bshd", which, interpret)
     return [jax.lax.collapse(part, 2)[..., :width] for part in parts]

@@ -1,19 +1,15 @@
 """MLA's query: its up-projection by XLA, and then its rotation and quantisation in one pass."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 
-from jax_rope._device import angles as _maths
-from jax_rope._ops.mxfp8 import api as _mxfp8
-from jax_rope._ops.mxfp8.api import Mxfp8, Quantize
-from jax_rope._ops.rotate import op as _primitive
-from jax_rope._runtime import arguments as _arguments
-from jax_rope._runtime import sharding as _sharding
-from jax_rope._runtime.dispatch import Arrays
+from jax_rope._ops.mxfp8.api import Mxfp8, assembled
+from jax_rope._ops.mxfp8.op import Quantize, Unquantised
+from jax_rope._ops.rotate.op import Rotate, Unrotated
+from jax_rope._runtime import arguments, dispatch, sharding
 from jax_rope._runtime.sources import Sources
 from shared_specs import _layouts
 from shared_specs._ops import mla_kv as mla_kv_rules
@@ -68,17 +64,15 @@ def project_q(
     Returns:
         The query in `layout`, as an array or as an `Mxfp8`.
     """
-    _arguments.check_arrays(backend, x=x, weight=weight)
-    rotation, positions = decode(mla_kv_rules.mla_key(spec)), _arguments.checked_positions(positions)
+    arguments.check_arrays(backend, x=x, weight=weight)
+    rotation, positions = decode(mla_kv_rules.mla_key(spec)), arguments.checked_positions(positions)
     width = projection_rules.check_projection(x, weight, spec, positions, heads, quantize, layout)
-    run: Callable[..., Arrays] = functools.partial(
-        _run, x, weight, _arguments.split(positions), rotation, layout, width, backend
-    )
+    run = functools.partial(_run, x, weight, arguments.split(positions), rotation, layout, width, backend)
     if quantize is None:
         return run(None)[0]
-    step = Quantize(quantize, _layouts.token_axis(layout), rotation, layout)
-    *parts, witness = run(step)
-    return _mxfp8.assembled(step, parts, witness, lambda: run(None)[0])
+    op = Quantize(quantize, _layouts.token_axis(layout), rotation, layout)
+    *parts, witness = run(op)
+    return assembled(op, parts, witness, lambda: run(None)[0])
 
 
 def _product(x: jax.Array, weight: jax.Array, layout: str) -> jax.Array:
@@ -87,29 +81,21 @@ def _product(x: jax.Array, weight: jax.Array, layout: str) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _run(
-    x: Any,
-    weight: Any,
-    positions: Any,
-    rotation: Rotation,
-    layout: str,
-    width: int,
-    backend: str,
-    step: Quantize | None,
-) -> Arrays:
-    """The query; or with a `step` its parts, and then its witness."""
+    x: Any, weight: Any, positions: Any, rotation: Rotation, layout: str, width: int, backend: str, op: Quantize | None
+) -> list[jax.Array]:
+    """The query; or with an `op` its parts, and then its witness."""
 
-    def local(x: jax.Array, weight: jax.Array, sources: Sources) -> Arrays:
-        if step is None:
-            return _primitive.rotate([_product(x, weight, layout)], sources, rotation, backend)
-        token_axis, witness = step.axis - (layout == "bhsd"), _product(x, weight[:, :0], layout)
-        query = _product(*jax.lax.stop_gradient((step.padded(x, token_axis), weight)), layout)
-        sources = sources.map(lambda part: step.blocked(part, step.axis + 1))
-        operands = step.blocked(query, step.axis), (sources, _maths.frequencies(rotation, sources, x.dtype))
-        parts = step.bind(*_sharding.varying_alike(operands), backend=backend)
-        return [*step.unblocked(parts, x.shape[token_axis]), witness]
+    def local(operands: tuple[jax.Array, jax.Array, Sources]) -> list[jax.Array]:
+        x, weight, sources = operands
+        if op is None:
+            return dispatch.call(Rotate(rotation), Unrotated((_product(x, weight, layout),), sources), backend)
+        token_axis, witness = op.axis - (layout == "bhsd"), _product(x, weight[:, :0], layout)
+        query = _product(*jax.lax.stop_gradient((op.padded(x, token_axis), weight)), layout)
+        given = Unquantised(op.blocked(query, op.axis), sources.map(lambda part: op.blocked(part, op.axis + 1)))
+        return [*op.unblocked(dispatch.bind(op, given, backend), x.shape[token_axis]), witness]
 
-    sources, dims = _arguments.sources(positions, (), rotation, layout), _layouts.labels(layout)
+    sources, dims = arguments.sources(positions, (), rotation, layout), _layouts.labels(layout)
     operands = x, weight.reshape(weight.shape[0] // width, width, weight.shape[1]), sources
-    labels = dims.replace("h", ""), "h..", _sharding.angle_labels(sources, None, dims)[0]
-    count, multiples = (1, {}) if step is None else (step.count + 1, step.multiples(dims))
-    return _sharding.on_typed_shards(local, operands, labels, [dims] * count, multiples)
+    labels = dims.replace("h", ""), "h..", sources.labels(dims)
+    count, multiples = (1, {}) if op is None else (op.count + 1, op.multiples(dims))
+    return sharding.on_typed_shards(local, operands, labels, [dims] * count, multiples)

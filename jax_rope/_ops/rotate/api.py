@@ -6,10 +6,9 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.rotate import op as _primitive
-from jax_rope._runtime import arguments as _arguments
-from jax_rope._runtime import backends as _dispatch
-from jax_rope._runtime import lowering as _lowering
+from jax_rope._ops.rotate.op import Rotate, Unrotated
+from jax_rope._runtime import arguments, backends, dispatch, lowering
+from jax_rope._runtime.sources import Sources
 from shared_specs import _checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._ops import tables as table_rules
@@ -43,7 +42,7 @@ def apply(
     Returns:
         Arrays with the structure, shapes and dtypes of `x`.
     """
-    members, rotation, positions = _arguments.with_positions(x, spec, positions, layout, inverse, backend)
+    members, rotation, positions = arguments.with_positions(x, spec, positions, layout, inverse, backend)
     return cast(_Arrays, _checks.repack(x, rotate_checked(members, positions, (), rotation, layout, backend)))
 
 
@@ -99,12 +98,12 @@ def explain(x: Any, spec: RopeSpec, positions: Any, *, layout: str = "bshd", bac
 
     Members of `x` are dispatched one by one. The answer is `"xla"` if any of them falls back.
     """
-    members, rotation, _ = _arguments.with_positions(x, spec, positions, layout, False, backend)
-    if backend == _dispatch.INTERPRET:
-        for member in members:
-            _dispatch.refuse_to_interpret(_dispatch.array_obstacle(member, (), rotation))
-    obstacles = (_dispatch.obstacle(jax.typeof(m), (), rotation, _dispatch.platform_of(m)) for m in members)
-    return choose(backend, _dispatch.KERNEL, _dispatch.PORTABLE, next(filter(None, obstacles), None))
+    members, rotation, _ = arguments.with_positions(x, spec, positions, layout, False, backend)
+    op, calls = Rotate(rotation), [Unrotated((jax.typeof(member),), Sources((), None)) for member in members]
+    for given in calls if backend == backends.INTERPRET else ():
+        backends.refuse_to_interpret(op, given)
+    obstacles = (backends.obstacle(op, given, backends.platform_of(x)) for given, x in zip(calls, members, strict=True))
+    return choose(backend, backends.KERNEL, backends.PORTABLE, next(filter(None, obstacles), None))
 
 
 def _by_tables(
@@ -116,26 +115,26 @@ def _by_tables(
     layout: str,
     backend: str,
 ) -> _Arrays:
-    members = _arguments.members(x, backend)
+    members = arguments.members(x, backend)
     key, axis_count = table_rules.rotation_key(len(tables), rotary_dim, *form)
     named = list(zip(table_rules.NAMES[len(tables)], tables, strict=False))
     for name, table in named:
-        if not isinstance(table, _arguments.ARRAYS):
+        if not isinstance(table, arguments.ARRAYS):
             raise TypeError(f"{name} must be a JAX array, got {type(table).__name__}")
     if rows is not None and not isinstance(rows, jax.Array):
         rows = table_rules.host_rows(rows, tables[0])
     table_rules.check_call(members, tables, rows, rotary_dim, axis_count, layout)
-    _arguments.refuse_narrowing([*(("x", member) for member in members), *named])
+    arguments.refuse_narrowing([*(("x", member) for member in members), *named])
     return cast(
         _Arrays,
-        _checks.repack(x, rotate_checked(members, _arguments.split(rows), tables, decode(key), layout, backend)),
+        _checks.repack(x, rotate_checked(members, arguments.split(rows), tables, decode(key), layout, backend)),
     )
 
 
-@_lowering.jit_showing_slices
+@lowering.jit_showing_slices
 def rotate_checked(
     members: tuple[jax.Array, ...], given: Any, tables: tuple[Any, ...], rotation: Rotation, layout: str, backend: str
 ) -> list[Any]:
     """`given` is the positions, the rows or None."""
-    sources = _arguments.sources(given, tables, rotation, layout)
-    return _primitive.rotate([jnp.asarray(member) for member in members], sources, rotation, backend)
+    sources = arguments.sources(given, tables, rotation, layout)
+    return dispatch.call(Rotate(rotation), Unrotated(tuple(map(jnp.asarray, members)), sources), backend)

@@ -1,5 +1,6 @@
 """The rotation kernel. Data goes straight from global memory to registers and back."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -7,92 +8,80 @@ from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_rope._device import angles as _maths
-from jax_rope._device import factors
-from jax_rope._device import indexing as walk
-from jax_rope._device.angles import Frequencies
+from jax_rope._device.angles import Angles
+from jax_rope._device.indexing import Block, Piece, divide, merged, merged_sources
 from jax_rope._device.intrinsics import Tile, tile_type
-from jax_rope._device.tiling import Tiling, Tuning, choose_tiling, is_staged, pair_runs, pairs_per_vector, runs
+from jax_rope._device.rotate import pairs_per_vector, rotate_run
+from jax_rope._device.tiling import Tiling, choose_tiling, runs
+from jax_rope._ops.rotate import config
 from jax_rope._runtime import launch
-from jax_rope._runtime import slices as _slices
-from jax_rope._runtime.sources import Sources
-from shared_specs._rotation import Rotation
-
-_BLOCKS_PER_TURN = 32  # of the smallest member. Rounding the others' shares up then idles few blocks.
+from jax_rope._runtime.slices import Heads, window_of
 
 
-def _rotate_block(
-    x: Any,
-    sources: Sources,
-    table: Frequencies,
-    out: Any,
-    number: Any,
-    rotation: Rotation,
-    tiling: Tiling,
-    tuning: Tuning,
-    interpret: bool,
-) -> None:
-    block = walk.Block(number, tiling)
-    width, itemsize, load = x.shape[-1], x.dtype.itemsize, block.loader(x)
-    read, write = walk.pairs(rotation, width)
-    staged, pieces = is_staged(tiling, rotation, width, itemsize, tuning), []
-
-    def make_tile(channels: int, widest: int) -> Tile:
-        tile = tile_type(interpret).spread(tiling, channels, widest)
-        return tile.for_shared_memory(itemsize) if staged else tile
-
-    for first, size in pair_runs(rotation.pairs, itemsize, staged):
-        tile = make_tile(size, pairs_per_vector(rotation, width, itemsize, tuning))
-        u, v = read.load(load, tile, first)
-        found = factors.find(sources, table, block.tokens, first, tile, rotation, x.dtype)
-        pieces += write.place(tile, first, *_maths.rotate_pairs(u, v, *found))
-    kept = rotation.kept_start()
-    for first, size in runs(width - 2 * rotation.pairs):
-        tile = make_tile(size, math.gcd(16 // itemsize, width, kept))
-        pieces.append(walk.Piece(tile, kept + first, load(tile, kept + first)))
-    (block.store_staged if staged else block.store)(out, pieces)
-
-
-def rotate(
-    xs: Sequence[_slices.Heads],
-    sources: Sources,
-    table: Frequencies,
-    rotation: Rotation,
-    *,
-    interpret: bool = False,
-    tuning: Tuning | None = None,
-) -> list[jax.Array]:
+def rotate(xs: Sequence[Heads], angles: Angles, interpret: bool) -> list[jax.Array]:
     """Rotates all of `xs` in one launch."""
-    members, tuning = [x for x in xs if x.size], tuning or Tuning.of(rotation)
-    if not members:
-        return list(map(_slices.copied, xs))
-    picks_rows = bool(sources.tables and sources.positions)
+    rotation, sources = angles.rotation, angles.sources
+    tuning, picks_rows = config.tuning(rotation), bool(sources.tables and sources.positions)
     tilings = [
-        choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning, _slices.window_of(x))
-        for x in members
-    ]
-    merged = [
-        (walk.merged(x, each), walk.merged_sources(sources, each)) for x, each in zip(members, tilings, strict=True)
+        choose_tiling(x.shape, sources.token_shape, x.dtype.itemsize, picks_rows, tuning, window_of(x)) for x in xs
     ]
     # Memory is fastest in the order in which it lies. With tables the members take turns, to find their rows cached.
-    turns = -(-min(tiling.blocks for tiling in tilings) // _BLOCKS_PER_TURN) if sources.tables else 1
+    turns = -(-min(tiling.blocks for tiling in tilings) // config.BLOCKS_PER_TURN) if sources.tables else 1
     shares = [-(-tiling.blocks // turns) for tiling in tilings]
 
-    def rope_rotate(number: Any, inputs: Any, table: Frequencies, *outs: Any) -> None:
-        turn, slot = walk.divide(number, sum(shares))
-        for (x, sources), out, tiling, share in zip(inputs, outs, tilings, shares, strict=True):
+    def is_staged(x: Any, tiling: Tiling) -> bool:
+        return config.is_staged(tiling, rotation, x.shape[-1], x.dtype.itemsize, tuning)
+
+    def rotate_block(x: Any, angles: Angles, out: Any, number: Any, tiling: Tiling) -> None:
+        block, staged, pieces = Block(number, tiling), is_staged(x, tiling), []
+        width, itemsize, load, kept = x.shape[-1], x.dtype.itemsize, block.loader(x), rotation.kept_start()
+
+        def make_tile(channels: int, widest: int) -> Tile:
+            tile = tile_type(interpret).spread(tiling, channels, widest)
+            return tile.for_shared_memory(itemsize) if staged else tile
+
+        for first, size in config.pair_runs(rotation.pairs, itemsize, staged):
+            tile = make_tile(size, pairs_per_vector(rotation, width, itemsize, tuning))
+            pieces += rotate_run(load, width, angles, block.tokens, tile, first)
+        for first, size in runs(width - 2 * rotation.pairs):
+            tile = make_tile(size, math.gcd(16 // itemsize, width, kept))
+            pieces.append(Piece(tile, kept + first, load(tile, kept + first)))
+        (_store_staged if staged else Block.store)(block, out, pieces)
+
+    def rope_rotate(number: Any, members: Any, frequencies: Any, *outs: Any) -> None:
+        turn, slot = divide(number, sum(shares))
+        for (x, sources), out, tiling, share in zip(members, outs, tilings, shares, strict=True):
             block = turn * share + slot
             pl.when((slot >= 0) & (slot < share) & (block < tiling.blocks))(
-                functools.partial(_rotate_block, x, sources, table, out, block, rotation, tiling, tuning, interpret)
+                functools.partial(rotate_block, x, Angles(rotation, sources, frequencies), out, block, tiling)
             )
             slot -= share
 
     def result(x: Any, tiling: Tiling) -> tuple[Sequence[int], Any]:
         (*outer, run), width = tiling.shape, x.shape[-1]
-        staged = is_staged(tiling, rotation, width, x.dtype.itemsize, tuning)
-        return (*outer, *((1, run * width) if staged else (run, width))), x.dtype
+        return (*outer, *((1, run * width) if is_staged(x, tiling) else (run, width))), x.dtype
 
-    types = list(map(result, members, tilings))
-    outs = iter(launch.run(rope_rotate, (merged, table), types, turns * sum(shares), interpret))
-    return [next(outs).reshape(x.shape) if x.size else _slices.copied(x) for x in xs]
+    members = [(merged(x, tiling), merged_sources(sources, tiling)) for x, tiling in zip(xs, tilings, strict=True)]
+    types = list(map(result, xs, tilings))
+    outs = launch.run(rope_rotate, (members, angles.frequencies), types, turns * sum(shares), interpret)
+    return [out.reshape(x.shape) for x, out in zip(xs, outs, strict=True)]
+
+
+def _store_staged(block: Block, ref: Any, pieces: Sequence[Piece]) -> None:
+    """Through shared memory, from where whole runs of heads go out at once. `ref` has one long head."""
+    (rows, run), like = block.tiling.block, pieces[0].tile
+    width = sum(piece.tile.channels for piece in pieces)
+    flat = dataclasses.replace(block.tiling, block=(rows, 1))
+
+    def through(shared: Any) -> None:
+        for tile, first, value in pieces:
+            tile.store(shared.at[:, :, jax.ds(first, tile.channels)], value)
+        like.barrier()
+        for first, size in runs(run * width):
+            tile = like.spread(flat, size, 16 // ref.dtype.itemsize)
+            value = tile.load_joined(shared, first)
+            tile.store(ref.at[(*block.at[:-1], slice(None), jax.ds(block.at[-1].start * width + first, size))], value)
+
+    pl.run_scoped(through, plgpu.SMEM((rows, run, width), ref.dtype))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_rope._runtime import backends as _dispatch
-from jax_rope.integrations.maxtext import _modules as _maxtext_modules
+from jax_rope._runtime.backends import BACKENDS
+from jax_rope.integrations.maxtext._modules import is_known, rotate
 from shared_specs._patch import Patch
 from shared_specs._values import choice
 
@@ -29,7 +29,7 @@ def patch(model: nnx.Module, *, backend: str = "auto") -> Patch:
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
-    choice("backend", backend, _dispatch.BACKENDS)
+    choice("backend", backend, BACKENDS)
     patched, skipped, swaps, replacements = [], {}, [], {}
     holders = list(nnx.iter_modules(model))
     for path, holder in holders:
@@ -77,7 +77,7 @@ def _as(module: Any, cls: type, **attributes: Any) -> Any:
 def _replacement(module: Any, backend: str) -> Any:
     """The module that takes this one's place, or the reason why there is none."""
     cls = _original_class(module)
-    if not _maxtext_modules.is_known(cls):
+    if not is_known(cls):
         return f"{cls.__name__} is not one of MaxText's plain, partial, Llama, YaRN and mRoPE modules"
     # A new thread is outside any trace or mesh that the caller is in.
     with ThreadPoolExecutor(1) as pool:
@@ -97,7 +97,7 @@ def _agrees(module: Any, cls: type) -> bool:
     with jax.default_device(jax.local_devices()[0]):
         theirs, ours = (
             _as(module, each, cast_as_fprop_dtype=False, freqs_sharding=None)(jnp.asarray(x), jnp.asarray(positions))
-            for each in (cls, _subclass(cls, _dispatch.PORTABLE))
+            for each in (cls, _subclass(cls, "xla"))
         )
     return np.allclose(ours, theirs, atol=_TOLERANCE, rtol=0)
 
@@ -110,6 +110,6 @@ def _subclass(cls: Any, backend: str) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
         # Tracing the original checks the arguments as MaxText does, and tells the result's dtype.
         dtype = jax.eval_shape(lambda: cls.__call__(self, *args, **kwargs)).dtype
-        return _maxtext_modules.rotate(self, cls, dtype, backend, *args, **kwargs)
+        return rotate(self, cls, dtype, backend, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": __name__, _ORIGINAL: cls})

@@ -7,10 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.rotate.api import apply
-from shared_specs._axes import mrope_axes
-from shared_specs._scaling import Linear, Llama3, Proportional, Yarn
-from shared_specs._spec import RopeSpec
+from jax_rope import Linear, Llama3, Proportional, RopeSpec, Yarn, apply, mrope_axes
 
 
 def _plain(module: Any) -> RopeSpec:

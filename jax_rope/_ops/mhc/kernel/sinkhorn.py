@@ -1,14 +1,15 @@
 """Sinkhorn's iteration, with one matrix on each thread. Its backward pass recomputes the iterates."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rope._device import indexing as walk
-from jax_rope._device import tiling
+from jax_rope._device.indexing import span
+from jax_rope._device.tiling import THREADS
 from jax_rope._ops.mhc.kernel import rows
 from jax_rope._runtime import launch
 from shared_specs._mhc import MhcSpec
@@ -16,56 +17,69 @@ from shared_specs._mhc import MhcSpec
 _ROWS, _COLUMNS = 2, 1  # the dimension along which each is summed
 
 
-def run(logits: jax.Array, grad: jax.Array | None, spec: MhcSpec, interpret: bool) -> jax.Array:
-    n, block, eps = logits.shape[-1], tiling.THREADS, spec.sinkhorn_eps
-    tile, ins = rows.tile(block, n, 1, 1, interpret, side=n), [rows.flat(each, 2, block) for each in (logits, grad)]
-    tokens = len(ins[0])
+class Kernels:
+    def __init__(self, n: int, spec: MhcSpec, interpret: bool) -> None:
+        self.tile, self.interpret = rows.tile(THREADS, n, 1, 1, interpret, side=n), interpret
+        self.iterations, self.eps = spec.iterations, spec.sinkhorn_eps
 
-    def spread(line: jax.Array, dim: int) -> jax.Array:
-        return tile.repeat(line, (0, 3 - dim))
+    def forward(self, logits: jax.Array) -> jax.Array:
+        def mhc_sinkhorn(number: Any, logits: Any, out: Any) -> None:
+            at = span(number, THREADS, out.shape[0])
+            last = self._iterate(self._softmax(logits.at[at]) + self.eps, self.iterations - 1)
+            result = last * self._inverse(last, _COLUMNS)
+            self.tile.store(out.at[at], result.astype(out.dtype))
 
-    def inverse(matrix: jax.Array, dim: int, eps: float = eps) -> jax.Array:
-        return spread(1 / (matrix.sum(dim) + eps), dim)
+        return self._launch(mhc_sinkhorn, logits)
 
-    def iterate(matrix: jax.Array, count: Any) -> jax.Array:
+    def backward(self, logits: jax.Array, grad: jax.Array) -> jax.Array:
+        def mhc_sinkhorn_backward(number: Any, logits: Any, grad: Any, out: Any) -> None:
+            at = span(number, THREADS, out.shape[0])
+            softmax = self._softmax(logits.at[at])
+            last = self._iterate(softmax + self.eps, self.iterations - 1)
+            grad = self._back(self.tile.load(grad.at[at]).astype(jnp.float32), last, _COLUMNS)
+            grad = self._back_through(grad, softmax + self.eps, self.iterations - 1, math.isqrt(self.iterations))
+            result = softmax * (grad - self._spread((grad * softmax).sum(_ROWS), _ROWS))
+            self.tile.store(out.at[at], result.astype(out.dtype))
+
+        return self._launch(mhc_sinkhorn_backward, logits, grad)
+
+    def _launch(self, body: Callable[..., None], logits: jax.Array, *others: jax.Array) -> jax.Array:
+        ins = [rows.flat(each, 2, THREADS) for each in (logits, *others)]
+        (out,) = launch.run(body, ins, [(ins[0].shape, logits.dtype)], -(-len(ins[0]) // THREADS), self.interpret)
+        return rows.restored(out, logits.shape, 2)
+
+    def _spread(self, line: jax.Array, dim: int) -> jax.Array:
+        return self.tile.repeat(line, (0, 3 - dim))
+
+    def _inverse(self, matrix: jax.Array, dim: int, eps: float | None = None) -> jax.Array:
+        return self._spread(1 / (matrix.sum(dim) + (self.eps if eps is None else eps)), dim)
+
+    def _softmax(self, ref: Any) -> jax.Array:
+        logits = self.tile.load(ref).astype(jnp.float32)
+        powers = jnp.exp(logits - self._spread(logits.max(_ROWS), _ROWS))
+        return powers * self._inverse(powers, _ROWS, 0.0)
+
+    def _iterate(self, matrix: jax.Array, count: Any) -> jax.Array:
         def step(_: Any, matrix: jax.Array) -> jax.Array:
-            matrix *= inverse(matrix, _COLUMNS)
-            return matrix * inverse(matrix, _ROWS)
+            matrix *= self._inverse(matrix, _COLUMNS)
+            return matrix * self._inverse(matrix, _ROWS)
 
         return lax.fori_loop(0, count, step, matrix)
 
-    def back(grad: jax.Array, matrix: jax.Array, dim: int) -> jax.Array:
+    def _back(self, grad: jax.Array, matrix: jax.Array, dim: int) -> jax.Array:
         """Through the normalisation of `matrix`."""
-        scale = inverse(matrix, dim)
-        return (grad - spread((grad * (matrix * scale)).sum(dim), dim)) * scale
+        scale = self._inverse(matrix, dim)
+        return (grad - self._spread((grad * (matrix * scale)).sum(dim), dim)) * scale
 
-    def back_through(grad: jax.Array, start: jax.Array, count: Any, stride: int) -> jax.Array:
+    def _back_through(self, grad: jax.Array, start: jax.Array, count: Any, stride: int) -> jax.Array:
         """Through `count` iterations from `start`, in runs of `stride`. Each run recomputes its own start."""
 
         def one_run(done: Any, grad: jax.Array) -> jax.Array:
             end = count - done * stride
             first = jnp.maximum(end - stride, 0)
-            matrix = iterate(start, first)
+            matrix = self._iterate(start, first)
             if stride > 1:
-                return back_through(grad, matrix, end - first, 1)
-            return back(back(grad, matrix * inverse(matrix, _COLUMNS), _ROWS), matrix, _COLUMNS)
+                return self._back_through(grad, matrix, end - first, 1)
+            return self._back(self._back(grad, matrix * self._inverse(matrix, _COLUMNS), _ROWS), matrix, _COLUMNS)
 
         return lax.fori_loop(0, -(-count // stride) if stride > 1 else count, one_run, grad)
-
-    def mhc_sinkhorn(number: Any, logits: Any, grad: Any, out: Any) -> None:
-        at = walk.span(number, block, tokens)
-        logits = tile.load(logits.at[at]).astype(jnp.float32)
-        powers = jnp.exp(logits - spread(logits.max(_ROWS), _ROWS))
-        softmax = powers * inverse(powers, _ROWS, 0.0)
-        last = iterate(softmax + eps, spec.iterations - 1)
-
-        if grad is None:
-            result = last * inverse(last, _COLUMNS)
-        else:
-            grad = back(tile.load(grad.at[at]).astype(jnp.float32), last, _COLUMNS)
-            grad = back_through(grad, softmax + eps, spec.iterations - 1, math.isqrt(spec.iterations))
-            result = softmax * (grad - spread((grad * softmax).sum(_ROWS), _ROWS))
-        tile.store(out.at[at], result.astype(out.dtype))
-
-    (out,) = launch.run(mhc_sinkhorn, ins, [(ins[0].shape, logits.dtype)], -(-tokens // block), interpret)
-    return rows.restored(out, logits.shape, 2)

@@ -1,33 +1,26 @@
 """One pass over the streams, for every sum and product that mixing them takes, forward or backward."""
 
-import functools
 import math
-import operator
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
-from jax_rope._device import indexing as walk
-from jax_rope._device import tiling
+from jax_rope._device import indexing, tiling
+from jax_rope._device.reduce import weighted
+from jax_rope._ops.mhc import config
 from jax_rope._ops.mhc.kernel import rows
 from jax_rope._runtime import launch
 
 _WIDE = ("x", "other", "line", "bias", "mixed", "gathered")  # the arrays that have channels
 
 
-def weighted(weights: Iterable[Any], values: Iterable[jax.Array]) -> Any:
-    return functools.reduce(operator.add, map(operator.mul, weights, values))
-
-
-def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, interpret: bool) -> Sequence[jax.Array]:
-    """`wanted` holds the type of each result. `_mhc.mixing.Pass` explains the names."""
+def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, interpret: bool) -> dict[str, jax.Array]:
+    """`wanted` holds the type of each result. `op.mixing.Pass` explains the names."""
     n, batch = given["x"].shape[-2], given["x"].ndim - 2
     ins = {name: rows.in_runs(array) if name in _WIDE else array for name, array in given.items()}
     width, dots = ins["x"].shape[-1], [name for name in wanted if name not in _WIDE]
-    span = math.gcd(width, tiling.STREAMS)
+    span = math.gcd(width, config.STREAMS)
     per_vector = 16 // max(array.dtype.itemsize for name, array in ins.items() if name in _WIDE[:3])
     lanes = min(tiling.WARP, span // per_vector)
     tile = rows.tile(block := tiling.THREADS // lanes, span, per_vector, lanes, interpret)
@@ -38,11 +31,11 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
         ins["line"] = ins["line"][:, None]
 
     def mhc_streams(number: Any, refs: dict[str, Any], *results: Any) -> None:
-        outs, (row, part) = dict(zip(wanted, results, strict=True)), walk.indices(number, grid)
-        at, channels = walk.span(row, block, tokens), pl.ds(part * span, span)
+        outs, (row, part) = dict(zip(wanted, results, strict=True)), indexing.indices(number, grid)
+        at, channels = indexing.span(row, block, tokens), jax.ds(part * span, span)
 
         def load(name: str, count: int) -> list[jax.Array]:
-            windows = (refs[name].at[at, pl.ds(j, 1), channels] for j in range(count if name in refs else 0))
+            windows = (refs[name].at[at, jax.ds(j, 1), channels] for j in range(count if name in refs else 0))
             return [tile.load(window).astype(jnp.float32) for window in windows]
 
         def number_at(name: str, *index: int) -> jax.Array:
@@ -66,9 +59,9 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
         for name, values in found.items():
             for j, value in enumerate(values):
                 if name in dots:
-                    tile.store(outs[name].at[part, at, pl.ds(j, 1)], value, (0, 1))
+                    tile.store(outs[name].at[part, at, jax.ds(j, 1)], value, (0, 1))
                 else:
-                    tile.store(outs[name].at[at, pl.ds(j, 1), channels], value.astype(outs[name].dtype))
+                    tile.store(outs[name].at[at, jax.ds(j, 1), channels], value.astype(outs[name].dtype))
 
     counts = {"mixed": n, "gathered": 1, "line_dots": n, "other_dots": n * n}
     types = [
@@ -78,4 +71,4 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
     results = dict(zip(wanted, launch.run(mhc_streams, (ins,), types, math.prod(grid), interpret), strict=True))
     results |= {name: results[name].sum(0).reshape(tokens, *wanted[name].shape[batch:]) for name in dots}
     results |= {name: results[name][:, 0] for name in wanted if name == "gathered"}
-    return [rows.restored(results[name], out.shape, out.ndim - batch) for name, out in wanted.items()]
+    return {name: rows.restored(results[name], out.shape, out.ndim - batch) for name, out in wanted.items()}

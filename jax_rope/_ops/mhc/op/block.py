@@ -5,60 +5,75 @@ value is never used, and through which their gradient comes back. So one kernel 
 """
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jax_rope._ops.mhc.op.coefficients import Project, mappings
-from jax_rope._ops.mhc.op.mixing import Combine, Pass
-from jax_rope._runtime import backends as _dispatch
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime.dispatch import Arrays
+from jax_rope._ops.mhc.op.coefficients import Project, Unprojected, mappings
+from jax_rope._ops.mhc.op.mixing import Pass, Streams
+from jax_rope._runtime import backends, dispatch
+from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 
 
-@dataclass(frozen=True)
-class Open(_fusion.Step):
-    """Gives the layer's input, `h_post` and the anchor; and `h_res`, `h_pre` and the statistics, as constants."""
+class Unopened(NamedTuple):
+    x: jax.Array
+    weight: jax.Array
+    alpha: jax.Array
+    bias: jax.Array
 
+
+class Opened(NamedTuple):
+    gathered: Any
+    h_post: Any
+    anchor: Any
+    h_res: Any  # From here on they are constants.
+    h_pre: Any
+    statistics: Any
+
+
+@dataclass(frozen=True)
+class Open(Op):
     spec: MhcSpec
 
-    def portable(self, *operands: Any) -> Arrays:
-        return self.bind(*operands, backend=_dispatch.PORTABLE)
+    saves = (*Unopened._fields, "h_res", "h_pre", "statistics")
 
-    def bind(self, *operands: Any, backend: str) -> list[jax.Array]:
-        x, weight, alpha, bias = operands
-        (statistics,) = Project().bind(x, weight, backend=backend)
-        h_pre, h_post, h_res = mappings(statistics, alpha, bias, x.shape[-2], self.spec, backend, _fusion.Step.bind)
-        (gathered,) = Pass("gathered").bind({"x": x, "gather": h_pre}, backend=backend)
-        (anchor,) = Pass("mixed").bind({"x": x, "matrix": h_res}, backend=_dispatch.PORTABLE)
-        return [gathered, h_post, anchor, h_res, h_pre, statistics]
+    def composed(self, given: Unopened, backend: str) -> Opened:
+        x, n = given.x, given.x.shape[-2]
+        statistics = dispatch.bind(Project(), Unprojected(x, given.weight), backend)
+        h_pre, h_post, h_res = mappings(statistics, given.alpha, given.bias, n, self.spec, backend, dispatch.bind)
+        gathered = dispatch.bind(Pass("gathered"), Streams(x, gather=h_pre), backend)["gathered"]
+        anchor = dispatch.bind(Pass("mixed"), Streams(x, matrix=h_res), backends.PORTABLE)["mixed"]
+        return Opened(gathered, h_post, anchor, h_res, h_pre, statistics)
 
-    def labels(self, x: Any, *_: Any) -> tuple[Any, Sequence[str]]:
-        return (*mhc_rules.labels(x.ndim - 2, 2), "..", ".", "."), mhc_rules.labels(x.ndim - 2, 1, 1, 2, 2, 1, 1)
+    def labels(self, given: Unopened) -> Labels:
+        streams, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
+        return {"x": streams, "weight": "..", "alpha": ".", "bias": "."}, Opened(
+            line, line, streams, streams, line, line
+        )
 
-    def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
-        return *operands, *outs[3:]
+    def backward(self, saved: Unopened, results: Opened, grads: Opened, backend: str) -> Gradients:
+        given = Streams(saved.x, other=grads.anchor, line=grads.gathered)
+        dots = dispatch.bind(Pass("line_dots other_dots"), given, backend)
+        forward = functools.partial(mappings, n=saved.x.shape[-2], spec=self.spec, backend=backend)
+        _, back = jax.vjp(forward, results.statistics, saved.alpha, saved.bias)
+        statistics, alpha, bias = back((dots["line_dots"], grads.h_post, dots["other_dots"]))
+        mixing = Streams(grads.anchor, matrix=results.h_res, spread=results.h_pre, line=grads.gathered)
+        found = Project().backward(Unprojected(saved.x, saved.weight), None, statistics, backend, mixing)
+        return {**found, "alpha": alpha, "bias": bias}
 
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        (x, weight, alpha, bias, h_res, h_pre, statistics), (line, post_grad, mixed) = saved, grads[:3]
-        pre_grad, res_grad = Pass("line_dots other_dots").bind({"x": x, "line": line, "other": mixed}, backend=backend)
-        forward = functools.partial(mappings, n=x.shape[-2], spec=self.spec, backend=backend)
-        grad, *others = jax.vjp(forward, statistics, alpha, bias)[1]((pre_grad, post_grad, res_grad))
-        return *Project().backward((x, weight), [grad], backend, (mixed, line, h_pre, h_res)), *others
 
-
-class Close(Combine):
+@dataclass(frozen=True)
+class Close(Pass):
     """`Combine`, with no gradient for `x` and `matrix`."""
 
-    def saved(self, operands: Sequence[Any], outs: Arrays) -> Any:
-        return operands[0]["spread"], operands[0]["line"]
+    wanted: str = "mixed"
 
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        dots, line = Pass("line_dots gathered").bind(
-            {"x": grads[0], "gather": saved[0], "line": saved[1]}, backend=backend
-        )
-        return ({"x": None, "matrix": None, "spread": dots.astype(saved[0].dtype), "line": line},)
+    saves = ("spread", "line")
+
+    def backward(self, saved: Streams, results: None, grads: dict[str, jax.Array], backend: str) -> Gradients:
+        given = Streams(grads["mixed"], gather=saved.spread, line=saved.line)
+        found = dispatch.bind(Pass("line_dots gathered"), given, backend)
+        return {"spread": found["line_dots"].astype(saved.spread.dtype), "line": found["gathered"]}

@@ -3,18 +3,18 @@
 A token's statistics are its projection, and then its mean square.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_rope._device import angles as _maths
-from jax_rope._ops.mhc.op.mixing import Pass
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime import sharding as _sharding
-from jax_rope._runtime.dispatch import Arrays, widened
+from jax_rope._device.gemm import bfloat16_parts
+from jax_rope._device.reduce import widened
+from jax_rope._ops.mhc.op.mixing import Pass, Streams
+from jax_rope._runtime import dispatch, sharding
+from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
@@ -31,16 +31,22 @@ def _divided(a: jax.Array, b: jax.Array) -> jax.Array:
 _divided.defjvp(lambda ab, tangents: (out := _divided(*ab), (tangents[0] - out * tangents[1]) / ab[1]))
 
 
-@dataclass(frozen=True)
-class Sinkhorn(_fusion.Step):
-    """With a gradient after the logits, it is its own backward pass."""
+class Logits(NamedTuple):
+    logits: jax.Array
 
+
+class _LogitsWithGradient(NamedTuple):
+    logits: jax.Array
+    grad: jax.Array
+
+
+@dataclass(frozen=True)
+class Sinkhorn(Op):
     spec: MhcSpec
 
-    def portable(self, logits: jax.Array, grad: jax.Array | None) -> Arrays:
-        if grad is not None:
-            return list(jax.vjp(lambda logits: self.portable(logits, None)[0], logits)[1](grad))
+    saves = ("logits",)
 
+    def portable(self, given: Logits) -> jax.Array:
         def normalised(matrix: jax.Array, axis: int) -> jax.Array:
             return _divided(matrix, matrix.sum(axis, keepdims=True) + self.spec.sinkhorn_eps)
 
@@ -52,79 +58,102 @@ class Sinkhorn(_fusion.Step):
             )
             return jnp.astype(matrix, logits.dtype)
 
-        return [iterate(logits)]
+        return iterate(given.logits)
 
-    def kernel(self, logits: jax.Array, grad: jax.Array | None, interpret: bool) -> Arrays:
+    def kernel(self, given: Logits, interpret: bool) -> jax.Array:
         from jax_rope._ops.mhc.kernel import sinkhorn
 
-        return [sinkhorn.run(logits, grad, self.spec, interpret)]
+        return sinkhorn.Kernels(given.logits.shape[-1], self.spec, interpret).forward(given.logits)
 
-    def obstacle(self, logits: Any, grad: Any) -> Obstacle | None:
-        return mhc_rules.obstacle(logits.shape[-1], self.spec.iterations)
+    def obstacle(self, given: Any) -> Obstacle | None:
+        return mhc_rules.obstacle(given.logits.shape[-1], self.spec.iterations)
 
-    def labels(self, logits: Any, grad: Any) -> tuple[Any, Sequence[str]]:
-        (dims,) = mhc_rules.labels(logits.ndim - 2, 2)
-        return (dims, None if grad is None else dims), [dims]
+    def labels(self, given: Any) -> Labels:
+        (dims,) = mhc_rules.labels(given.logits.ndim - 2, 2)
+        return dict.fromkeys(given._fields, dims), dims
 
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        return *self.bind(saved[0], *grads, backend=backend), None
+    def backward(self, saved: Logits, results: None, grads: jax.Array, backend: str) -> Gradients:
+        return {
+            "logits": dispatch.bind(_SinkhornBackward(self.spec), _LogitsWithGradient(saved.logits, grads), backend)
+        }
+
+
+class _SinkhornBackward(Sinkhorn):
+    def portable(self, given: Any) -> jax.Array:
+        return jax.vjp(Sinkhorn(self.spec).portable, Logits(given.logits))[1](given.grad)[0].logits
+
+    def kernel(self, given: Any, interpret: bool) -> jax.Array:
+        from jax_rope._ops.mhc.kernel import sinkhorn
+
+        return sinkhorn.Kernels(given.logits.shape[-1], self.spec, interpret).backward(given.logits, given.grad)
+
+
+class Unprojected(NamedTuple):
+    x: jax.Array
+    weight: jax.Array
+
+
+class _UnprojectedWithGradient(NamedTuple):
+    x: jax.Array
+    weight: jax.Array
+    grad: jax.Array
+    mixing: Streams | None  # the terms of a flipped `Pass`, whose mixed streams are added to the result
 
 
 @dataclass(frozen=True)
-class Project(_fusion.Step):
-    def portable(self, x: jax.Array, weight: jax.Array) -> Arrays:
-        flat = widened(jax.lax.collapse(x, x.ndim - 2))
-        projection = jnp.einsum("...k,qk->...q", flat, weight.astype(flat.dtype), precision=_EXACT)
-        return [jnp.concatenate([projection, jnp.square(flat).mean(-1, keepdims=True)], -1)]
+class Project(Op):
+    saves = ("x", "weight")
 
-    def kernel(self, x: jax.Array, weight: jax.Array, interpret: bool) -> Arrays:
+    def portable(self, given: Unprojected) -> jax.Array:
+        flat = widened(jax.lax.collapse(given.x, given.x.ndim - 2))
+        projection = jnp.einsum("...k,qk->...q", flat, given.weight.astype(flat.dtype), precision=_EXACT)
+        return jnp.concatenate([projection, jnp.square(flat).mean(-1, keepdims=True)], -1)
+
+    def kernel(self, given: Unprojected, interpret: bool) -> jax.Array:
         from jax_rope._ops.mhc.kernel import project
 
-        return [project.forward(x, weight, interpret)]
+        return project.forward(given.x, given.weight, interpret)
 
-    def obstacle(self, x: Any, *_: Any) -> Obstacle | None:
-        return mhc_rules.obstacle(x.shape[-2])
+    def obstacle(self, given: Any) -> Obstacle | None:
+        return mhc_rules.obstacle(given.x.shape[-2])
 
-    def labels(self, x: Any, weight: Any) -> tuple[Any, Sequence[str]]:
-        streams, line = mhc_rules.labels(x.ndim - 2, 2, 1)
-        return (streams, ".."), [line]
+    def labels(self, given: Unprojected) -> Labels:
+        streams, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
+        return {"x": streams, "weight": ".."}, line
 
-    def backward(self, saved: Any, grads: Arrays, backend: str, mixing: Any = None) -> Sequence[Any]:
+    def backward(
+        self, saved: Unprojected, results: None, grads: jax.Array, backend: str, mixing: Streams | None = None
+    ) -> Gradients:
         x, weight = saved
-        by_logit, flat, tokens = grads[0][..., :-1], jax.lax.collapse(x, x.ndim - 2), list(range(x.ndim - 2))
+        by_logit, flat, tokens = grads[..., :-1], jax.lax.collapse(x, x.ndim - 2), list(range(x.ndim - 2))
         # XLA's product reads bfloat16 streams at the speed of memory, if the other side is bfloat16 too.
-        parts = _maths.bfloat16_parts(by_logit) if x.dtype == jnp.bfloat16 else [by_logit]
+        parts = bfloat16_parts(by_logit) if x.dtype == jnp.bfloat16 else [by_logit]
         left = jnp.concatenate(parts, -1)
         options: dict[str, Any] = {"precision": _EXACT, "preferred_element_type": by_logit.dtype}
         product = jax.lax.dot_general(left, flat.astype(left.dtype), ((tokens, tokens), ((), ())), **options)
         weight_grad = product.reshape(len(parts), *weight.shape).sum(0).astype(weight.dtype)
-        return *ProjectBackward().bind(x, weight, *grads, mixing, backend=backend), weight_grad
+        x_grad = dispatch.bind(_ProjectBackward(), _UnprojectedWithGradient(x, weight, grads, mixing), backend)
+        return {"x": x_grad, "weight": weight_grad}
 
 
-@dataclass(frozen=True)
-class ProjectBackward(_fusion.Step):
-    """The gradient of `x`. Any `mixing` holds those of the mixed and gathered streams, `h_pre` and `h_res`."""
+class _ProjectBackward(Project):
+    """The gradient of `x`."""
 
-    def portable(self, x: jax.Array, weight: jax.Array, grad: jax.Array, mixing: Any) -> Arrays:
-        total = jax.vjp(lambda x: Project().portable(x, weight)[0], widened(x))[1](grad)[0]
-        if mixing:
-            mixed, line, h_pre, h_res = map(widened, mixing)
-            total += Pass("mixed", flipped=True).portable({"x": mixed, "matrix": h_res, "spread": h_pre, "line": line})[
-                0
-            ]
-        return [total.astype(x.dtype)]
+    def portable(self, given: Any) -> jax.Array:
+        total = jax.vjp(lambda x: Project().portable(Unprojected(x, given.weight)), widened(given.x))[1](given.grad)[0]
+        if given.mixing:
+            total += Pass("mixed", flipped=True).portable(jax.tree.map(widened, given.mixing))["mixed"]
+        return total.astype(given.x.dtype)
 
-    def kernel(self, x: jax.Array, weight: jax.Array, grad: jax.Array, mixing: Any, interpret: bool) -> Arrays:
+    def kernel(self, given: Any, interpret: bool) -> jax.Array:
         from jax_rope._ops.mhc.kernel import project
 
-        return [project.backward(x, weight, grad, mixing, interpret)]
+        return project.backward(given.x, given.weight, given.grad, given.mixing, interpret)
 
-    def obstacle(self, x: Any, *_: Any) -> Obstacle | None:
-        return Project().obstacle(x)
-
-    def labels(self, x: Any, weight: Any, grad: Any, mixing: Any) -> tuple[Any, Sequence[str]]:
-        streams, line = mhc_rules.labels(x.ndim - 2, 2, 1)
-        return (streams, "..", line, mixing and (streams, line, line, streams)), [streams]
+    def labels(self, given: Any) -> Labels:
+        labels, line = super().labels(given)
+        mixing = given.mixing and Streams(**Pass("mixed").labels(given.mixing)[0])
+        return {**labels, "grad": line, "mixing": mixing}, labels["x"]
 
 
 def mappings(
@@ -134,7 +163,7 @@ def mappings(
     n: int,
     spec: MhcSpec,
     backend: str,
-    run: Callable[..., Arrays] = Sinkhorn.__call__,
+    run: Callable[[Op, Any, str], jax.Array] = dispatch.call,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """XLA fuses all of this but Sinkhorn."""
     projection, square = statistics[..., :-1], statistics[..., -1:]
@@ -142,10 +171,10 @@ def mappings(
         root = jnp.sqrt(square + spec.norm_eps)
     else:  # An all-zero token has a gradient of zero.
         root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square))) + spec.norm_eps
-    alpha, bias = (_sharding.retyped(each, each, jax.sharding.PartitionSpec()) for each in (alpha, bias))
+    alpha, bias = (sharding.resharded(each, jax.sharding.PartitionSpec()) for each in (alpha, bias))
     scales = jnp.concatenate([jnp.broadcast_to(alpha[group], size) for group, size in enumerate((n, n, n * n))])
     scales, bias = (jnp.expand_dims(each.astype(root.dtype), range(root.ndim - 1)) for each in (scales, bias))
     pre, post, res = jnp.split(scales * _divided(projection, root) + bias, [n, 2 * n], -1)
-    (matrix,) = run(Sinkhorn(spec), res.reshape(*res.shape[:-1], n, n), None, backend=backend)
+    matrix = run(Sinkhorn(spec), Logits(res.reshape(*res.shape[:-1], n, n)), backend)
     h_res = matrix if spec.transposed else matrix.mT
     return jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, h_res

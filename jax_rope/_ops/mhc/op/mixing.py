@@ -1,14 +1,14 @@
 """Gathering the streams into a layer's input, and mixing its output back in."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_rope._runtime import dispatch as _fusion
-from jax_rope._runtime.dispatch import Arrays, widened
+from jax_rope._device.reduce import widened
+from jax_rope._runtime import dispatch
+from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._backends import Obstacle
 from shared_specs._ops import mhc as mhc_rules
 
@@ -16,9 +16,24 @@ _Named = dict[str, jax.Array]
 _RANKS = {"x": 2, "other": 2, "matrix": 2, "mixed": 2, "other_dots": 2}  # after the tokens. The others have 1.
 
 
+class Streams(NamedTuple):
+    """The terms of `Pass`. Those that no wanted result needs are None."""
+
+    x: jax.Array
+    other: Any = None
+    matrix: Any = None
+    spread: Any = None
+    gather: Any = None
+    line: Any = None
+    bias: Any = None
+
+    def present(self) -> _Named:
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+
 @dataclass(frozen=True)
-class Pass(_fusion.Step):
-    """One pass over the streams `x`. It takes a dict of arrays, and makes those that `wanted` names:
+class Pass(Op):
+    """One pass over the streams `x`. It makes a dict of the results that `wanted` names:
 
         mixed[i] = sum_j matrix[j, i] x[j] + spread[i] (line + bias)      other_dots[j, i] = <x[j], other[i]>
         gathered = sum_j gather[j] x[j]                                   line_dots[j] = <x[j], line + bias>
@@ -29,70 +44,73 @@ class Pass(_fusion.Step):
     wanted: str
     flipped: bool = False
 
-    def portable(self, given: _Named) -> Arrays:
-        wide, dtype = {name: widened(array) for name, array in given.items()}, given["x"].dtype
-        x = wide["x"]
-        line: Any = wide["line"][..., None, :] if "line" in wide else None
-        if "bias" in wide:
-            line += jnp.expand_dims(wide["bias"], range(x.ndim - 1))
+    def portable(self, given: Streams) -> _Named:
+        wide, dtype = jax.tree.map(widened, given), given.x.dtype
+        x, line = wide.x, jax.tree.map(lambda line: line[..., None, :], wide.line)
+        if wide.bias is not None:
+            line += jnp.expand_dims(wide.bias, range(x.ndim - 1))
 
         def flip(matrix: jax.Array) -> jax.Array:
             return matrix.mT if self.flipped else matrix
 
         def mixed() -> jax.Array:
-            total: Any = wide["spread"][..., None] * line if "spread" in wide else 0
-            for j in range(x.shape[-2] if "matrix" in wide else 0):
-                total += flip(wide["matrix"])[..., j, :, None] * x[..., j : j + 1, :]
+            total = 0 if wide.spread is None else wide.spread[..., None] * line
+            for j in range(0 if wide.matrix is None else x.shape[-2]):
+                total += flip(wide.matrix)[..., j, :, None] * x[..., j : j + 1, :]
             return jnp.astype(total, dtype)
 
         makers = {
             "mixed": mixed,
-            "gathered": lambda: (wide["gather"][..., None] * x).sum(-2).astype(given.get("line", given["x"]).dtype),
+            "gathered": lambda: (wide.gather[..., None] * x).sum(-2).astype(getattr(given.line, "dtype", dtype)),
             "line_dots": lambda: (x * line).sum(-1),
-            "other_dots": lambda: flip((x[..., None, :] * wide["other"][..., None, :, :]).sum(-1)),
+            "other_dots": lambda: flip((x[..., None, :] * wide.other[..., None, :, :]).sum(-1)),
         }
-        return [makers[name]() for name in self.wanted.split()]
+        return {name: makers[name]() for name in self.wanted.split()}
 
-    def kernel(self, given: _Named, interpret: bool) -> Arrays:
+    def kernel(self, given: Streams, interpret: bool) -> _Named:
         from jax_rope._ops.mhc.kernel import streams
 
-        wanted = dict(zip(self.wanted.split(), jax.eval_shape(self.portable, given), strict=True))
-        return streams.run(given, wanted, self.flipped, interpret)
+        types = jax.eval_shape(self.portable, given)
+        return streams.run(
+            given.present(), {name: types[name] for name in self.wanted.split()}, self.flipped, interpret
+        )
 
-    def obstacle(self, given: _Named) -> Obstacle | None:
-        return mhc_rules.obstacle(given["x"].shape[-2])
+    def obstacle(self, given: Streams) -> Obstacle | None:
+        return mhc_rules.obstacle(given.x.shape[-2])
 
-    def labels(self, given: _Named) -> tuple[Any, Sequence[str]]:
+    def labels(self, given: Streams) -> Labels:
         def label(name: str) -> str:
-            return "." if name == "bias" else mhc_rules.labels(given["x"].ndim - 2, _RANKS.get(name, 1))[0]
+            return "." if name == "bias" else mhc_rules.labels(given.x.ndim - 2, _RANKS.get(name, 1))[0]
 
-        return ({name: label(name) for name in given},), [label(name) for name in self.wanted.split()]
+        return {name: label(name) for name in given.present()}, {name: label(name) for name in self.wanted.split()}
 
 
 @dataclass(frozen=True)
 class Aggregate(Pass):
-    """Takes `x` and `gather`."""
-
     wanted: str = "gathered"
 
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        x, h_pre = saved[0]["x"], saved[0]["gather"]
-        x_grad, dots = Pass("mixed line_dots").bind({"x": x, "spread": h_pre, "line": grads[0]}, backend=backend)
-        return ({"x": x_grad, "gather": dots.astype(h_pre.dtype)},)
+    saves = ("x", "gather")
+
+    def backward(self, saved: Streams, results: None, grads: _Named, backend: str) -> Gradients:
+        given = Streams(saved.x, spread=saved.gather, line=grads["gathered"])
+        found = dispatch.bind(Pass("mixed line_dots"), given, backend)
+        return {"x": found["mixed"], "gather": found["line_dots"].astype(saved.gather.dtype)}
 
 
 @dataclass(frozen=True)
 class Combine(Pass):
-    """Takes `x`, `matrix`, `spread`, `line` and perhaps `bias`."""
-
     wanted: str = "mixed"
 
-    def backward(self, saved: Any, grads: Arrays, backend: str) -> Sequence[Any]:
-        (given,) = saved
-        renamed = {{"x": "other", "spread": "gather"}.get(name, name): array for name, array in given.items()}
-        outs = Pass("mixed other_dots line_dots gathered", flipped=True).bind(
-            {"x": grads[0], **renamed}, backend=backend
-        )
-        found = dict(zip(("x", "matrix", "spread", "line"), outs, strict=True))
-        found["bias"] = widened(outs[-1]).sum(range(outs[-1].ndim - 1))
-        return ({name: found[name].astype(array.dtype) for name, array in given.items()},)
+    saves = ("x", "matrix", "spread", "line", "bias")
+
+    def backward(self, saved: Streams, results: None, grads: _Named, backend: str) -> Gradients:
+        given = saved._replace(x=grads["mixed"], other=saved.x, spread=None, gather=saved.spread)
+        outs = dispatch.bind(Pass("mixed other_dots line_dots gathered", flipped=True), given, backend)
+        found = {
+            "x": outs["mixed"],
+            "matrix": outs["other_dots"],
+            "spread": outs["line_dots"],
+            "line": outs["gathered"],
+        }
+        found["bias"] = widened(found["line"]).sum(range(saved.line.ndim - 1))
+        return {name: found[name].astype(array.dtype) for name, array in saved.present().items()}

@@ -1,0 +1,77 @@
+"""RMS normalisation of heads that a block holds whole, and its derivative."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_rope._device.angles import Angles
+from jax_rope._device.indexing import Block, Load, Piece
+from jax_rope._device.intrinsics import tile_type
+from jax_rope._device.reduce import total
+from jax_rope._device.rotate import Pairs, pairs_per_vector, rotate_pairs
+from jax_rope._device.tiling import THREADS, WARP, Tuning, choose_tiling, runs
+from jax_rope._runtime.slices import Heads, window_of
+
+Parts = list[jax.Array]  # whole heads in float32: the two channels of each run of pairs, then the runs of the others
+
+
+def times(a: Parts, b: Parts) -> Parts:
+    return list(map(operator.mul, a, b))
+
+
+class WholeHeads:
+    """A block's heads, each within one warp, so that its sums need no shared memory."""
+
+    def __init__(self, x: Heads, angles: Angles, tuning: Tuning, interpret: bool) -> None:
+        self.width, rotation, itemsize = x.shape[-1], angles.rotation, x.dtype.itemsize
+        self.tiling = choose_tiling(x.shape, angles.sources.token_shape, itemsize, False, tuning, window_of(x))
+        kept, rows = rotation.kept_start(), math.prod(self.tiling.block)
+        lanes = min(WARP, THREADS // math.gcd(rows, THREADS))
+        make_tile = functools.partial(tile_type(interpret).on_lanes, self.tiling, lanes)
+        widest = pairs_per_vector(rotation, self.width, itemsize, tuning)
+        self._pairs = [(make_tile(size, widest), first) for first, size in runs(rotation.pairs)]
+        widest = math.gcd(tuning.vector_bytes // itemsize, self.width, kept)
+        self._kept = [(make_tile(size, widest), kept + first) for first, size in runs(self.width - 2 * rotation.pairs)]
+        self.tiles = [tile for tile, _ in self._pairs for _ in "uv"] + [tile for tile, _ in self._kept]
+
+    def load(self, load: Load, pairs: Pairs) -> Parts:
+        parts = [part for tile, first in self._pairs for part in pairs.load(load, tile, first)]
+        return [part.astype(jnp.float32) for part in (*parts, *(load(*run) for run in self._kept))]
+
+    def gains(self, weight: Any, pairs: Pairs, zero_centered: bool) -> Parts:
+        parts = self.load(lambda tile, first: tile.load_along(weight.at[jax.ds(first, tile.channels)], 2), pairs)
+        return [part + 1 for part in parts] if zero_centered else parts
+
+    def pieces(self, parts: Parts, pairs: Pairs, dtype: Any) -> list[Piece]:
+        values = (part.astype(dtype) for part in parts)
+        placed = [piece for run in self._pairs for piece in pairs.place(*run, next(values), next(values))]
+        return placed + [Piece(*run, next(values)) for run in self._kept]
+
+    def rotate(self, parts: Parts, angles: Angles, block: Block) -> Parts:
+        values, rotated = iter(parts), list[jax.Array]()
+        for tile, first in self._pairs:
+            rotated += rotate_pairs(next(values), next(values), *angles.load(block.tokens, tile, first))
+        return [*rotated, *values]
+
+    def normalise(self, parts: Parts, eps: float) -> tuple[Parts, jax.Array]:
+        """The heads at a mean square of one, and what each was multiplied by."""
+        scale = jax.lax.rsqrt(self._mean(parts, parts) + eps)
+        return self._scaled(parts, scale), scale
+
+    def normalise_backward(self, grad: Parts, unit: Parts, scale: jax.Array) -> Parts:
+        """The gradient of what `normalise` took, from what it gave."""
+        return self._scaled(list(map(operator.sub, grad, self._scaled(unit, self._mean(grad, unit)))), scale)
+
+    def _mean(self, a: Parts, b: Parts) -> jax.Array:
+        """Of `a * b` over each head."""
+        by_tile: dict[Any, Parts] = {}
+        for tile, product in zip(self.tiles, times(a, b), strict=True):
+            by_tile.setdefault(tile, []).append(product)
+        return total([tile.row_sums(total(each)) for tile, each in by_tile.items()]) * (1 / self.width)
+
+    def _scaled(self, parts: Parts, by: jax.Array) -> Parts:
+        return times(parts, [tile.per_row(by) for tile in self.tiles])

@@ -1,0 +1,35 @@
+"""`mla.split_kv`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_rope._ops.mla_kv.op import SplitKv, Unsplit
+from jax_rope._runtime import arguments, dispatch
+from shared_specs._ops import mla_kv as mla_kv_rules
+from shared_specs._spec import RopeSpec
+
+
+def split_kv(
+    kv: Any, k_rope: Any, spec: RopeSpec, positions: Any, *, v_dim: int, layout: str = "bshd", backend: str = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """Splits `kv` into key and value, and appends the rotated `k_rope` to every head of the key.
+
+    Args:
+        kv: In `layout`. The last `v_dim` channels of a head are its value, and the others begin its key.
+        k_rope: The same tokens and dtype, with one head of `spec.rotary_dim` channels.
+        spec: With `placement="trailing"`.
+    """
+    arguments.check_arrays(backend, kv=kv, k_rope=k_rope)
+    mla_kv_rules.mla_key(spec)
+    v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
+    _, rotation, positions = arguments.with_positions(k_rope, spec, positions, layout, False, backend)
+    return _run(kv, k_rope, positions, SplitKv(rotation, layout, v_dim), backend)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _run(kv: Any, k_rope: Any, positions: Any, op: SplitKv, backend: str) -> tuple[jax.Array, jax.Array]:
+    sources = arguments.sources(positions, (), op.rotation, op.layout)
+    return dispatch.call(op, Unsplit(jnp.asarray(kv), jnp.asarray(k_rope), sources), backend)
