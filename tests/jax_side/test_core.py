@@ -14,6 +14,7 @@ from shared_specs import RopeSpec, UnsupportedError, _backends, reference
 from shared_specs._rotation import PAIRINGS, PLACEMENTS
 from shared_specs._testing.cases import CASES, MODELS, Case
 from tests.backends import DTYPES, noise
+from tests.jax_side.covering import covering
 from tests.machine import GPU
 
 KERNEL = "pallas" if GPU else "interpret"
@@ -34,8 +35,7 @@ def kernels_in_gradient(case, dtype):
     return lower_for_cuda(forward_and_backward, xs, positions).count("@mosaic_gpu_v2")
 
 
-@pytest.mark.parametrize("pairing", PAIRINGS)
-@pytest.mark.parametrize("backend", ["xla", KERNEL])
+@covering(backend=["xla", KERNEL], pairing=PAIRINGS)
 def test_finite_differences_to_second_order(backend, pairing):
     spec = dataclasses.replace(SPEC, pairing=pairing, amplitude=1.5)
     modes = ["rev"] if backend == "interpret" else ["fwd", "rev"]
@@ -112,15 +112,13 @@ def test_what_the_kernel_cannot_lower_goes_to_xla_with_one_warning(monkeypatch):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", CASES)
+@covering(name=CASES, dtype=DTYPES)
 def test_every_case_lowers_to_the_kernel(name, dtype):
     assert kernels_in_gradient(CASES[name], dtype) == 2
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("heads", [1, 3, 12, 71])
-@pytest.mark.parametrize("case", MODELS, ids=lambda case: case.name)
+@covering(case=MODELS, heads=[1, 3, 12, 71])
 def test_models_lower_at_any_head_count_pairing_and_placement(case, heads):
     turn = MODELS.index(case) + [1, 3, 12, 71].index(heads)
     spec = dataclasses.replace(case.spec, pairing=PAIRINGS[turn % 4], placement=PLACEMENTS[turn // 4 % 2])
@@ -129,8 +127,8 @@ def test_models_lower_at_any_head_count_pairing_and_placement(case, heads):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("pairing", PAIRINGS)
-@pytest.mark.parametrize(("width", "length"), [(72, 3), (88, 17), (128, 5), (72, 197)])
-def test_short_sequences_inside_their_heads_lower(width, length, pairing):
+@covering(sizes=[(72, 3), (88, 17), (128, 5), (72, 197)], pairing=PAIRINGS)
+def test_short_sequences_inside_their_heads_lower(sizes, pairing):
+    width, length = sizes
     case = Case("short", RopeSpec(width, pairing=pairing), ((16, width), (7, width)), "bhsd", length=length)
     assert kernels_in_gradient(case, "bfloat16") == 2

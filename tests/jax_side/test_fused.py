@@ -17,6 +17,7 @@ from shared_specs._testing.cases import CASES
 from tests import test_mhc, test_mla
 from tests.backends import DTYPES, Jax, noise
 from tests.jax_side import fused, meshes
+from tests.jax_side.covering import covering
 from tests.jax_side.fused import OPERATIONS, POSITIONS, assert_close, both_ways
 from tests.jax_side.test_core import lower_for_cuda
 from tests.machine import GPU, run
@@ -31,15 +32,18 @@ def backend(request):
         yield request.param
 
 
-@operations
-@pytest.mark.parametrize("mode", meshes.MODES)
+@covering(mode=meshes.MODES, name=OPERATIONS)
 def test_meshes_get_local_shapes_and_only_sum_gradients(backend, mode, name):
     fused.check(jax.devices("cpu"), mode, name, backend)
 
 
-@pytest.mark.parametrize("types", [[AxisType.Auto], [AxisType.Explicit], [AxisType.Explicit, *[AxisType.Auto] * 2]])
-@pytest.mark.parametrize("spec", [P(), P(None, "context"), P(None, ("tensor", "data"), None, "context")], ids=str)
 @pytest.mark.filterwarnings("ignore:rope-kernels")
+@covering(
+    types=[[AxisType.Auto], [AxisType.Explicit], [AxisType.Explicit, *[AxisType.Auto] * 2]],
+    spec=[P(), P(None, "context"), P(None, ("tensor", "data"), None, "context")],
+    backend=["pallas", "xla"],
+    indirect=["backend"],
+)
 def test_replicas_count_once_in_a_weight_gradient(backend, types, spec):
     (x, weight), mesh = OPERATIONS["norm"].arrays(), meshes.make_mesh(jax.devices("cpu"), *types)
 
@@ -69,7 +73,7 @@ def test_a_weight_gradient_is_whole_under_vmap_and_with_uneven_shards(backend, t
     assert_close(*(jax.jit(gradients, static_argnums=1)(xs, name) for name in (backend, "xla")))
 
 
-@pytest.mark.parametrize("name", ["norm", "hyper_connect"])
+@covering(name=["norm", "hyper_connect"], backend=["pallas", "xla"], indirect=["backend"])
 def test_vmap_over_an_explicit_mesh_axis(backend, name):
     (a, b), mesh = OPERATIONS[name].arrays(), meshes.make_mesh(jax.devices("cpu"), AxisType.Explicit)
 
@@ -158,7 +162,7 @@ def _mhc_gradients(arrays, layer, backend, in_steps=False):
     return jax.jit(jax.grad(loss, range(4)))(*arrays)
 
 
-@pytest.mark.parametrize("in_steps", [False, True])
+@covering(in_steps=[False, True], backend=["pallas", "xla"], indirect=["backend"])
 def test_mhc_takes_split_parameters_and_a_layer_that_moves_tokens(backend, in_steps):
     arrays = [noise(4, 2, 2, 8), *test_mhc.parameters((2, 8))]
     wanted, mesh = _mhc_gradients(arrays, jnp.sin, "xla"), meshes.make_mesh(jax.devices("cpu"), AxisType.Explicit)
@@ -259,9 +263,9 @@ def test_project_q_lowers(case, depth, dtype, which):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("shape", "which"), [((32,), "rowwise"), ((70, 1024), "both"), ((5, 7), "columnwise")])
-def test_quantize_lowers(shape, which, dtype):
+@covering(form=[((32,), "rowwise"), ((70, 1024), "both"), ((5, 7), "columnwise")], dtype=DTYPES)
+def test_quantize_lowers(form, dtype):
+    shape, which = form
     text = lower_for_cuda(lambda x: jax_rope.mxfp8.quantize(x, which, backend="pallas"), jnp.zeros(shape, dtype))
     assert text.count("@mosaic_gpu_v2") == 1
 

@@ -10,6 +10,7 @@ from jax.test_util import check_grads
 
 import jax_rope
 from tests.backends import noise
+from tests.jax_side.covering import covering
 from tests.jax_side.test_core import KERNEL, lower_for_cuda
 from tests.machine import GPU
 from tests.tables import TABLE_CASES
@@ -17,8 +18,7 @@ from tests.tables import TABLE_CASES
 OPTIONS = {"rotary_dim": 8, "pairing": "adjacent_to_half", "placement": "trailing"}
 
 
-@pytest.mark.parametrize("backend", ["xla", KERNEL])
-@pytest.mark.parametrize("width", [4, 8])
+@covering(width=[4, 8], backend=["xla", KERNEL])
 def test_a_table_gets_its_gradient(backend, width):
     def rotate(x, first, second):
         x = jax_rope.apply_cos_sin(x, first, second, rows=[2, 0, 2], backend=backend, **OPTIONS)

@@ -12,12 +12,14 @@ import jax_rope
 from shared_specs import ContextParallel, UnsupportedError, reference
 from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
+from tests.jax_side.covering import covering
 from tests.jax_side.meshes import SHARDED, SPEC, X, place
 from tests.machine import run
 
 POSITIONS = meshes.POSITIONS["per batch"][0]
 EXACT = reference.apply(X, SPEC, POSITIONS)
-mesh_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+AXIS_TYPES = AxisType.Auto, AxisType.Explicit
+mesh_types = pytest.mark.parametrize("axis_type", AXIS_TYPES, ids=str)
 
 
 def cpu_mesh(*axis_types):
@@ -30,14 +32,12 @@ def backend(request):
         yield request.param
 
 
-@pytest.mark.parametrize("name", meshes.POSITIONS)
-@pytest.mark.parametrize("mode", meshes.MODES)
+@covering(mode=meshes.MODES, name=meshes.POSITIONS)
 def test_local_shapes_and_no_collectives(backend, mode, name):
     meshes.check(jax.devices("cpu"), mode, name, backend)
 
 
-@pytest.mark.parametrize("with_rows", [False, True])
-@pytest.mark.parametrize("mode", meshes.MODES)
+@covering(mode=meshes.MODES, with_rows=[False, True])
 def test_tables(backend, mode, with_rows):
     meshes.check_tables(jax.devices("cpu"), mode, with_rows, backend)
 
@@ -53,9 +53,10 @@ def test_the_real_kernel_under_a_mock_topology():
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+@pytest.mark.parametrize("mode", meshes.MODES)
 def test_the_real_kernel_lowers_on_local_shapes(mode):
-    mesh = cpu_mesh(AxisType.Explicit)
+    """The compiler partitions later, so on an Auto mesh only the whole shape is traced so far."""
+    mesh = cpu_mesh(AxisType.Auto if mode == "auto" else AxisType.Explicit)
 
     def rotate(x, positions):
         return jax_rope.apply(x, SPEC, positions, backend="pallas")
@@ -64,8 +65,9 @@ def test_the_real_kernel_lowers_on_local_shapes(mode):
         rotate = jax.shard_map(rotate, mesh=mesh, out_specs=SHARDED)
     arguments = place(mesh, X, SHARDED), place(mesh, POSITIONS, P("data", "context"))
     with jax.set_mesh(mesh), meshes.kernel_shapes() as shapes:
-        assert "mosaic_gpu_v2" in jax.jit(rotate).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert shapes == [meshes.LOCAL_SHAPE]
+        text = jax.jit(rotate).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("CustomSPMDPartitioning" if mode == "auto" else "mosaic_gpu_v2") in text
+    assert shapes == [X.shape if mode == "auto" else meshes.LOCAL_SHAPE]
 
 
 @mesh_types
@@ -80,7 +82,7 @@ def test_eager_calls_with_any_sharding(backend, axis_type, x_spec, position_spec
     assert_promise([np.asarray(out)], [EXACT], SPEC)
 
 
-@mesh_types
+@covering(axis_type=AXIS_TYPES, backend=["pallas", "xla"], indirect=["backend"])
 def test_sharded_vmap_inside_scan_and_remat(backend, axis_type):
     mesh = cpu_mesh(axis_type)
     rotate = jax.vmap(lambda x, positions: jax_rope.apply(x, SPEC, positions, layout="thd", backend=backend))
@@ -96,8 +98,7 @@ def test_sharded_vmap_inside_scan_and_remat(backend, axis_type):
     np.testing.assert_allclose(compiled(*arguments), pull_back(X, POSITIONS), atol=1e-4)
 
 
-@pytest.mark.parametrize("shardy", [True, False], ids=["shardy", "gspmd"])
-@pytest.mark.parametrize("heads", [1, 2, 3, 12])
+@covering(heads=[1, 2, 3, 12], shardy=[True, False])
 def test_a_projection_whose_heads_do_not_divide_by_the_mesh(backend, heads, shardy):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("tensor",))
     x = noise(4, 8, heads, 48)
@@ -165,7 +166,7 @@ def test_packing_on_a_mesh(axis_type):
     np.testing.assert_array_equal(positions, reference.make_positions(4, offset=POSITIONS[:, 0], cp=cp))
 
 
-@mesh_types
+@covering(axis_type=AXIS_TYPES[::-1], backend=["pallas", "xla"], indirect=["backend"])
 def test_members_keep_their_own_shardings_and_tables_get_their_gradient(backend, axis_type):
     mesh, specs = cpu_mesh(axis_type), (SHARDED, P("data"), P(None, None, None, "tensor"))
 

@@ -19,6 +19,7 @@ from jax_rope._runtime.slices import Sliced, Window
 from shared_specs import RopeSpec, reference
 from tests.backends import assert_promise, noise
 from tests.jax_side import meshes
+from tests.jax_side.covering import covering
 from tests.jax_side.fused import assert_close
 from tests.jax_side.test_core import lower_for_cuda
 from tests.machine import GPU
@@ -138,8 +139,7 @@ def test_a_sliver_or_a_layout_with_tokens_last_is_left_to_xla():
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
-@pytest.mark.parametrize("window", [Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], ids=str)
+@covering(window=[Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], layout=["bshd", "sbhd"])
 def test_the_kernels_read_the_right_heads(window, layout):
     """Lowering finds slices, and the interpreter skips it. So here each kernel is handed its heads inside others."""
     first, size, total = window
@@ -163,8 +163,7 @@ def test_the_kernels_read_the_right_heads(window, layout):
     assert_close(found, norm(x, "xla"))
 
 
-@cuts
-@pytest.mark.parametrize("call", [rotate, normalise])
+@covering(call=[rotate, normalise], name=CUTS)
 def test_results_and_gradients_are_those_of_a_copy(name, call):
     """On a CPU, XLA stands in for the kernels and is given the same windows."""
     with contextlib.nullcontext() if GPU else meshes.xla_as_kernels():
