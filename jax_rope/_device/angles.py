@@ -54,13 +54,14 @@ class Angles:
     def load(self, tokens: Sequence[Any], tile: "Tile", first: int) -> tuple[Sides, Sides]:
         """`cos_sin` for the pairs of `tile`, from pair `first` on. `tokens` is a `Block`'s."""
         (tables, positions), rotation, token_dim = self.sources, self.rotation, tile.tiling.token_dim
+        *outer, run = tokens
 
         def columns(ref: Any, axis: int, start: int, tile: "Tile") -> jax.Array:
             window = jax.ds(start, tile.channels)
             if positions is None:
                 return tile.load_along(ref.at[(axis, *tokens, window)], token_dim, 2)
-            rows = positions.whole.at[(axis % positions.whole.shape[0], *tokens[:-1])]
-            return _picked(ref.at[axis], rows, tokens[-1], window, tile)
+            rows = positions.whole.at[(axis % positions.whole.shape[0], *outer)]
+            return _picked(ref.at[axis], rows, run, window, tile)
 
         def sides(ref: Any, axis: int) -> Sides:
             if ref.shape[-1] > rotation.pairs and rotation.table_adjacent:
@@ -69,9 +70,7 @@ class Angles:
 
         def on_axis(axis: int) -> Any:
             if positions is not None and not tables:
-                return positions.map(
-                    lambda ref: tile.load_along(ref.at[(axis, *tokens[:-1])].at[tokens[-1]], token_dim)
-                )
+                return positions.map(lambda ref: tile.load_along(ref.at[(axis, *outer)].at[run], token_dim))
             return [sides(ref, axis) for ref in tables]
 
         return self.cos_sin(on_axis, lambda ref: tile.load_along(ref.at[jax.ds(first, tile.channels)], 2))
@@ -97,9 +96,8 @@ class Angles:
             angles = [_angle(side, table) for side in sides]
             cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
         sin = sin[::-1] if rotation.adjoint else sin
-        return [side * working(rotation.amplitude) for side in cos], [
-            side * working(rotation.sin_scale) for side in sin
-        ]
+        amplitude, sin_scale = working(rotation.amplitude), working(rotation.sin_scale)
+        return [side * amplitude for side in cos], [side * sin_scale for side in sin]
 
 
 def _parts(words: Sequence[int], working: Any) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from jax_rope._runtime import compat
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,  # Angles are within one turn, where the hardware's sine is accurate.
-    unsafe_no_auto_barriers=True,  # No memory is both read and written.
+    unsafe_no_auto_barriers=True,  # No thread reads what another writes.
     lowering_semantics=plgpu.LoweringSemantics.Lane,  # Layout inference finds no solution for narrow tiles.
 )
 
@@ -40,6 +40,5 @@ def run(
     )
     # Without barriers, XLA reads or writes a contiguous slice in place, even at an offset that Mosaic GPU refuses.
     arrays = iter(lax.optimization_barrier([jnp.asarray(leaf) for leaf in leaves if not isinstance(leaf, jax.Ref)]))
-    return list(
-        lax.optimization_barrier(launch(*(leaf if isinstance(leaf, jax.Ref) else next(arrays) for leaf in leaves)))
-    )
+    results = launch(*(leaf if isinstance(leaf, jax.Ref) else next(arrays) for leaf in leaves))
+    return list(lax.optimization_barrier(results))

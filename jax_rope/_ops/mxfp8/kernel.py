@@ -59,10 +59,8 @@ def quantize_heads(x: jax.Array, angles: Angles | None, layout: str, which: str,
                 tile.store(window(scales, **place), scale.astype(jnp.uint8), others)
 
         def rotated() -> None:
-            tokens, first = (
-                [at["b"] if angles.sources.token_shape[0] > 1 else 0, at["s"]],
-                (index["d"] - plain) * paired.channels,
-            )
+            first = (index["d"] - plain) * paired.channels
+            tokens = [at["b"] if angles.sources.token_shape[0] > 1 else 0, at["s"]]
             for piece in rotate_run(load, width, angles, tokens, paired, first):
                 store(piece.first, piece.value)
 
