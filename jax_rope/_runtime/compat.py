@@ -71,6 +71,13 @@ def mapped_mesh_axes() -> frozenset[str]:
     return frozenset(getattr(_axis_environment(), "explicit_mesh_axis_names", ()))
 
 
+def shard_map_takes(types: Sequence[Any]) -> bool:
+    """XLA crashes on symbolic sizes inside one, and an old jax gathers an Explicit axis that `vmap` maps over one."""
+    if any(jax.export.is_symbolic_dim(size) for each in types for size in each.shape):
+        return False
+    return jax.__version_info__ >= (0, 11, 2) or not mapped_mesh_axes()
+
+
 def device_count(ctx: Any) -> int | None:
     """The number of devices that a program is being lowered for; None inside `shard_map`."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)

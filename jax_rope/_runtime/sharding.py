@@ -66,8 +66,8 @@ def on_typed_shards(
         return local(varying_alike(jax.tree.unflatten(tree, leaves)))
 
     leaves = list(map(jax.sharding.reshard, leaves, (NamedSharding(mesh, spec(label)) for label in labels)))
-    if like_first and any(jax.export.is_symbolic_dim(size) for each in types for size in each.shape):
-        return on_leaves(*leaves)  # No kernel takes such sizes, and XLA crashes on them in a `shard_map`.
+    if like_first and not compat.shard_map_takes(types):
+        return on_leaves(*leaves)  # No kernel runs then, and the results already have their type.
     per_shard = jax.shard_map(
         on_leaves,
         mesh=mesh,
