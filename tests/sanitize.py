@@ -99,7 +99,7 @@ def recording(framework):
 
         attribute, name = "__getitem__", lambda kernel: kernel.fn.__name__
     else:
-        from jax_rope._kernels import launch as owner
+        from jax_rope._runtime import launch as owner
 
         attribute, name = "run", lambda body: body.__name__
     names, original = set(), getattr(owner, attribute)

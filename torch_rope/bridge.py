@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import torch
 
-import jax_rope._api
-import jax_rope._dispatch
+from jax_rope._ops.rotate.api import rotate_checked
+from jax_rope._runtime.backends import BACKENDS
 from shared_specs import _checks
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import decode
@@ -79,7 +79,7 @@ def apply(
 
     Later work on the current stream waits for the result, so the inputs may be overwritten as soon as this returns.
     """
-    choice("backend", backend, jax_rope._dispatch.BACKENDS)
+    choice("backend", backend, BACKENDS)
     key = rotate_rules.rotation_key(spec, inverse)
     xs = arguments.members(x)
     positions = arguments.from_positions(xs, spec, positions, layout).positions
@@ -95,7 +95,7 @@ class _ThroughJax(torch.autograd.Function):
         with jax.enable_x64(x.dtype in _WIDE or positions.dtype in _WIDE):
             # These outlive `to_torch`, which makes torch's stream wait for JAX, so their memory needs no holding.
             (member, _), (where, _) = _imported(x), _imported(positions)
-            (out,) = jax_rope._api.rotate_checked((member,), where, (), decode(key), layout, backend)
+            (out,) = rotate_checked((member,), where, (), decode(key), layout, backend)
         return to_torch(out)
 
     @staticmethod

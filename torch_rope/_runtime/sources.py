@@ -7,7 +7,6 @@ import torch
 
 from shared_specs._ops.tables import NAMES
 from shared_specs._rotation import decode, key_has_axes
-from torch_rope._runtime.op import flatten
 
 
 class Sources(NamedTuple):
