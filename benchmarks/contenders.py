@@ -11,6 +11,7 @@ import torch
 import jax_rope
 import torch_rope
 from benchmarks import peers
+from benchmarks.passes import noise, within
 from benchmarks.workload import Contender, Workload, pack, to_jax
 from shared_specs import reference
 
@@ -86,13 +87,18 @@ def packed(work: Workload, sequences: int, target: float) -> list[Contender]:
     ]
 
 
-def decode(work: Workload, target: float) -> list[Contender]:
+def decode(work: Workload, target: float, norm_target: float) -> list[Contender]:
     def ours(xs: Any, inplace: bool) -> Callable[[], Any]:
         return functools.partial(torch_rope.apply, xs, work.spec, work.positions, backend="triton", inplace=inplace)
 
+    weights = tuple(1 + noise(x.shape[-1]) / 4 for x in work.xs)
+    norm = functools.partial(torch_rope.rms_norm_apply, work.xs, weights, work.spec, work.positions)
     return [
         _liger(work, backward=False),
         Contender("torch_rope", ours(work.xs, False), work.checker(), target),
         Contender("torch_rope in place", ours(tuple(x.clone() for x in work.xs), True), work.checker()),
+        Contender(
+            "with QK-norm", functools.partial(norm, backend="triton"), within(norm(backend="torch"), 0.004), norm_target
+        ),
         Contender("torch.compile", functools.partial(_compiled(work), work.xs), work.checker(exact=False)),
     ]

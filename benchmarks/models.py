@@ -69,9 +69,11 @@ def megatron_training(batch: int, length: int) -> list[Contender]:
 def _both(family: str) -> tuple[Any, Any]:
     from transformers import AutoModel, LlamaConfig, Qwen3Config, Qwen3VLTextConfig
 
-    config_class: Any = {"llama": LlamaConfig, "qwen3": Qwen3Config, "qwen3-vl": Qwen3VLTextConfig}[family]
-    sizes = {"num_key_value_heads": 8, "intermediate_size": 14336 if family == "llama" else 12288}
-    config = config_class(num_hidden_layers=_LAYERS, vocab_size=_VOCABULARY, **sizes)
+    config_class: Any = {"llama": LlamaConfig, "qwen3-vl": Qwen3VLTextConfig}.get(family, Qwen3Config)
+    sizes = {"intermediate_size": 14336 if family == "llama" else 12288}
+    if family == "qwen3-0.6b":
+        sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
+    config = config_class(num_hidden_layers=_LAYERS, vocab_size=_VOCABULARY, num_key_value_heads=8, **sizes)
     with torch.device(_DEVICE):
         model = AutoModel.from_config(config, dtype=torch.bfloat16)
     twin = copy.deepcopy(model)
@@ -79,7 +81,7 @@ def _both(family: str) -> tuple[Any, Any]:
     return model, twin
 
 
-def transformers_training(family: str, batch: int, length: int) -> list[Contender]:
+def transformers_training(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
     tokens, positions = _tokens(batch, length), torch.arange(length, device=_DEVICE).expand(batch, -1)
     if family == "qwen3-vl":
         positions = torch.stack([positions, positions // 8, positions // 15])
@@ -89,7 +91,12 @@ def transformers_training(family: str, batch: int, length: int) -> list[Contende
         logits = hidden.flatten(0, 1) @ model.embed_tokens.weight.T
         return torch.nn.functional.cross_entropy(logits.float(), tokens.roll(-1, 1).flatten())
 
-    return _pair(*(_training_step(model, loss) for model in _both(family)))
+    if compiled:
+        torch.compiler.reset()
+    # Two functions, so that neither model's call first fails the other's guards.
+    losses = (lambda model: loss(model)), (lambda model: loss(model))
+    pairs = zip(_both(family), losses, strict=True)
+    return _pair(*(_training_step(model, torch.compile(each, disable=not compiled)) for model, each in pairs))
 
 
 def transformers_decoding(family: str, batch: int, length: int) -> list[Contender]:

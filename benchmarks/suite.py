@@ -97,11 +97,12 @@ SUITE = (
         for case, packed in (("llama-3.1", False), ("llama-3.1", True), ("llama-adjacent", False))
     ),
     Benchmark(
-        "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.5, tokens=16), timer.wall_times
+        "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.4, 0.6, tokens=16), timer.wall_times
     ),
     _step("Llama training", models.transformers_training, "llama", 4, 2048),
     _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
     _step("Qwen3 training", models.transformers_training, "qwen3", 4, 2048),
+    _step("Qwen3-0.6B training, compiled", models.transformers_training, "qwen3-0.6b", 4, 2048, True),
     _step("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
     _step("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
     _step("Megatron GPT training", models.megatron_training, 8, 1024),

@@ -1,4 +1,4 @@
-"""Times both rotation kernels under their default tilings and others: `python -m benchmarks.tune`."""
+"""Times both rotation kernels under their default block sizes and others: `python -m benchmarks.tune`."""
 
 import functools
 import itertools
@@ -9,58 +9,52 @@ from typing import Any
 from unittest import mock
 
 import jax
-import torch
 from absl import app, flags
 
 import jax_rope
 import torch_rope
 from benchmarks import sweep, timer
 from benchmarks.workload import Workload
-from jax_rope import _primitive
-from jax_rope._kernels import rotate as pallas_kernel
-from jax_rope._kernels import tiling as pallas_tiling
+from jax_rope._device.tiling import Tuning as PallasTuning
+from jax_rope._ops.rotate import config as pallas_config
 from shared_specs import RopeSpec
 from shared_specs._rotation import decode
-from torch_rope._device import tiling as triton_tiling
-from torch_rope._ops.rotate import kernel as triton_kernel
-from torch_rope._runtime import repeats as _repeats
+from torch_rope._device.tiling import Tuning as TritonTuning
+from torch_rope._ops.rotate import config as triton_config
+from torch_rope._runtime import repeats
 
 _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
 _SWEEP = flags.DEFINE_string("sweep", None, "Instead of --cases, the sweep's rows that match this regular expression.")
 
-_BY_HEAD = [replace(triton_tiling.ROTATION_BY_HEAD, max_heads=n, vector_heads=n) for n in (2, 4, 8)]
+_BY_HEAD = [replace(triton_config.BY_HEAD, max_heads=heads) for heads in (2, 4, 8)]
 _TRITON = [
-    replace(tuning, block_bytes=size * warps, warps=warps, vector_warps=warps)
-    for tuning in (triton_tiling.ROTATION, triton_tiling.ROTATION_BY_HEAD, *_BY_HEAD)
+    replace(tuning, block_bytes=size * warps, warps=warps)
+    for tuning in (triton_config.BY_TOKEN, *_BY_HEAD)
     for size, warps in itertools.product((2048, 4096, 8192), (1, 2))
 ]
 _PALLAS = [
-    pallas_tiling.Tuning(size, vector, heads, least_bytes=least)
+    PallasTuning(size, vector, heads, least_bytes=least)
     for size, vector, heads, least in itertools.product((4096, 8192), (8, 16), (64, 8, 4), (0, 4096))
-] + [replace(pallas_tiling.Tuning.of(decode(RopeSpec(128)._keys[0])), outer_heads=n) for n in (1, 2)]
+] + [replace(pallas_config.tuning(decode(RopeSpec(128)._keys[0])), outer_heads=n) for n in (1, 2)]
 
 
-def _triton(work: Workload, tuning: triton_tiling.Tuning, inplace: bool) -> Callable[[], Any]:
+def _triton(work: Workload, tuning: TritonTuning, inplace: bool) -> Callable[[], Any]:
+    """Each variant keeps its plan in caches of its own."""
+    plans: dict[Any, Any] = {}
     xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
-    with mock.patch.object(triton_kernel, "prepared", wraps=triton_kernel.prepared) as prepared:
-        _repeats._launchers.clear()
-        work.rotate(torch_rope, tuple(x.clone() for x in xs), work.sources, backend="triton", inplace=inplace)
-    with mock.patch.multiple(triton_tiling, ROTATION=tuning, ROTATION_BY_HEAD=tuning):
-        arguments: Any = (*prepared.call_args.args, inplace)
-        launcher = triton_kernel.plan(*arguments)
 
-    def call() -> tuple[torch.Tensor, ...]:
-        outs = xs if inplace else tuple(torch.empty_like(x) for x in xs)
-        launcher(xs, outs, work.sources)
-        return outs
+    @mock.patch.multiple(triton_config, BY_TOKEN=tuning, BY_HEAD=tuning)
+    @mock.patch.multiple(repeats, _plans=plans, _repeats=plans)
+    def call() -> Any:
+        return work.rotate(torch_rope, xs, work.sources, backend="triton", inplace=inplace)
 
     return call
 
 
-def _pallas(work: Workload, tuning: pallas_tiling.Tuning) -> Callable[[], Any]:
+def _pallas(work: Workload, tuning: PallasTuning) -> Callable[[], Any]:
     jax.clear_caches()
-    with mock.patch.object(_primitive, "_kernel", functools.partial(pallas_kernel.rotate, tuning=tuning)):
+    with mock.patch.object(pallas_config, "tuning", return_value=tuning):
         lowered = jax.jit(functools.partial(work.rotate, jax_rope, backend="pallas")).lower(
             work.jax_xs, work.jax_sources
         )
