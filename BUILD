@@ -37,6 +37,7 @@ py_library(
         "docs/*.md",
         "docs/images/*.svg",
         "tests/*.txt",
+        "tests/stored/v*/*",
         "tests/vectors/*.npz",
     ]) + [
         "README.md",
@@ -58,6 +59,6 @@ py_library(
         ("specs_test", ["tests/specs"], [":shared_specs"]),
         ("torch_test", ["--only=torch"], [":torch_rope"]),
         ("jax_test", ["--only=jax"], [":jax_rope"]),
-        ("both_test", ["tests/both_sides"], [":jax_rope", ":torch_rope"]),
+        ("all_test", [], [":jax_rope", ":torch_rope"]),
     ]
 ]

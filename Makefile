@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode
 # JAX reaches a GPU only through its plugin.
 JAX_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),"jax[cuda13]")
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(OPTIONS)
+
+test-all: $(VENV)/installed
+	VENV=$(VENV) bash .ci/all
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -18,10 +22,11 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet liger-kernel megatron-core
+	$(INSTALL) liger-kernel
 	$(BIN)/python -m benchmarks
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml .ci/tested.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[torch,jax,dev]" $(JAX_GPU)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --editable ".[torch,jax,dev]" --requirements .ci/tested.txt $(JAX_GPU)
 	touch $@

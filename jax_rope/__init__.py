@@ -22,6 +22,7 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
+from shared_specs._exports import publish
 
 __all__ = [
     "INVALID_POSITION",
@@ -50,18 +51,10 @@ __all__ = [
 ]
 
 
-def _publish(module: ModuleType, *former_names: str) -> None:
-    """Pickles name a function by its module. New ones get the public name, and the first release's still open."""
-    for name in module.__all__:
-        if getattr(value := getattr(module, name), "__module__", "").startswith("jax_rope._"):
-            value.__module__ = module.__name__
-    sys.modules.update({f"jax_rope.{name}": module for name in former_names})
-
-
-_publish(sys.modules[__name__], "_api", "_norm", "_packing")
-_publish(mla, "_project", "_split")
-_publish(mxfp8, "_mxfp8")
-_publish(mhc)
+publish(sys.modules[__name__], "_api", "_norm", "_packing")
+publish(mla, "_project", "_split")
+publish(mxfp8, "_mxfp8")
+publish(mhc)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,8 +1,11 @@
 """The framework-free definition of rotary position embedding."""
 
+import sys
+
 from shared_specs import reference
 from shared_specs._axes import mrope_axes
 from shared_specs._backends import UnsupportedError
+from shared_specs._exports import publish
 from shared_specs._mhc import MhcSpec
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import INVALID_POSITION
@@ -25,18 +28,4 @@ __all__ = [
     "reference",
 ]
 
-# Pickles name a class or a function by its module, and only this one is promised to stay.
-for _public in (
-    ContextParallel,
-    DynamicNTK,
-    Linear,
-    Llama3,
-    LongRope,
-    MhcSpec,
-    Proportional,
-    RopeSpec,
-    UnsupportedError,
-    Yarn,
-    mrope_axes,
-):
-    _public.__module__ = __name__
+publish(sys.modules[__name__])

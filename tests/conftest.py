@@ -5,11 +5,13 @@ import os
 import pytest
 
 from tests import covering, interpreter
-from tests.machine import GPU
+from tests.machine import GPU, ROOT
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# That cache knows a call by its operator alone, so it would answer for code that has since changed.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".cache" / "jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+# Inductor's autograd cache knows a call by its operator alone, so it would answer for code that has since changed.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +23,12 @@ _EXTRAS = {
     "maxtext": "maxtext",
     "peers": "the libraries of docs/migration.md, and Liger's mHC",
     "download": "a model from the Hugging Face Hub",
+}
+# The folders and files that cannot be imported without a framework.
+_BOTH = ("test_bridge.py", "test_docs.py", "test_examples.py", "test_mhc_peers.py", "test_parity.py")
+_NEEDS = {
+    "torch": ("torch_side", "transformers", "megatron", "test_migration.py", *_BOTH),
+    "jax": ("jax_side", "maxtext", *_BOTH),
 }
 
 
@@ -41,8 +49,7 @@ def _absent_framework(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    absent = _absent_framework(config)
-    return True if absent and collection_path.name in (f"{absent}_side", "both_sides") else None
+    return collection_path.name in _NEEDS.get(_absent_framework(config), ()) or None
 
 
 def pytest_collection_modifyitems(config, items):

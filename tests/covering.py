@@ -2,7 +2,21 @@
 
 import collections
 
-_PORTABLE = ("torch", "xla")
+import pytest
+
+
+def covering(*, indirect=(), **parameters):
+    """Parametrises a test by the product of `parameters`, and marks it `covering`."""
+
+    def name(value):
+        return str(getattr(value, "name", getattr(value, "__name__", value)))
+
+    def decorate(test):
+        for key, values in parameters.items():
+            test = pytest.mark.parametrize(key, list(values), ids=name, indirect=key in indirect)(test)
+        return pytest.mark.covering(test)
+
+    return decorate
 
 
 def _values(item):
@@ -10,13 +24,11 @@ def _values(item):
 
 
 def left_out(items):
-    """Of the tests marked `covering`. Their cases on a portable backend are quick, and all stay."""
+    """Of the tests marked `covering`."""
     by_test = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("covering"):
-            backend = item.callspec.params.get("backend")
-            if getattr(backend, "name", backend) not in _PORTABLE:
-                by_test[item.function].append(item)
+            by_test[item.function].append(item)
     for cases in by_test.values():
         uses = collections.Counter()
         while unseen := [case for case in cases if not all(uses[value] for value in _values(case))]:

@@ -18,6 +18,7 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
+from shared_specs._exports import publish
 from torch_rope import mhc, mla, mxfp8, nn
 from torch_rope._ops.positions.api import make_positions, shard, unshard
 from torch_rope._ops.qk_norm.api import rms_norm_apply
@@ -50,20 +51,11 @@ __all__ = [
     "unshard",
 ]
 
-# Pickles name a function by its module. Those of the first release name these, and later ones the public modules.
-for _old, _public in {
-    "_api": "",
-    "_norm": "",
-    "_packing": "",
-    "_split": ".mla",
-    "_project": ".mla",
-    "_mxfp8": ".mxfp8",
-}.items():
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__ + _public]
-for _module in (sys.modules[__name__], mhc, mla, mxfp8):
-    for _value in map(vars(_module).get, _module.__all__):
-        if getattr(_value, "__module__", "").startswith(f"{__name__}._"):
-            _value.__module__ = _module.__name__
+
+publish(sys.modules[__name__], "_api", "_norm", "_packing")
+publish(mla, "_project", "_split")
+publish(mxfp8, "_mxfp8")
+publish(mhc)
 
 
 def __getattr__(name: str) -> ModuleType:

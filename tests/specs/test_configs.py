@@ -1,4 +1,4 @@
-"""`RopeSpec.from_hf` on files and bad input, and its command line. Real models are in `torch_side/hf`."""
+"""`RopeSpec.from_hf` on files and bad input, and its command line. Real models are in `integrations/transformers`."""
 
 import json
 import subprocess

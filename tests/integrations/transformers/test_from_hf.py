@@ -1,0 +1,221 @@
+"""`RopeSpec.from_hf` against each model's own code, and against transformers' own reading of a config."""
+
+import copy
+import importlib
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+from shared_specs import RopeSpec, reference
+from shared_specs._hf import layers, reader
+from shared_specs._hf.models import MODELS, TOWER_ORDERS
+from shared_specs._hf.section import Section
+from tests.integrations.transformers import special, sweep, tiny
+from torch_rope.integrations.transformers import _rebinding
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TYPES = [name for name in MODELS if f"{name}_text" not in MODELS]
+POSITIONS = torch.tensor([[0, 3, 17, 40, 41, 90]]) + torch.tensor([0, 7, 19])[:, None, None]
+
+
+def saved(config):
+    return json.loads(config.to_json_string())
+
+
+def tiny_model(config):
+    module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    classes = [each for each in sweep.model_classes(module) if sweep.config_class_of(each) is type(config)]
+    return tiny.build(min(classes, key=lambda each: "For" in each.__name__), config)
+
+
+def rotations(config):
+    """Runs the real model. Returns its positions, and each attention layer's first rotation as (layer, in, out)."""
+    model, calls, layer, seen = tiny_model(config), {}, [], []
+
+    def recording(function):
+        def record(*args, **kwargs):
+            result = function(*args, **kwargs)
+            calls.setdefault(layer[-1], (args[0], result[0] if isinstance(result, tuple) else result))
+            return result
+
+        return record
+
+    for module in model.modules():
+        if "Attention" in type(module).__name__:
+            rewrite = _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording, lambda it, _: it.__code__)
+            _rebinding.install(module, rewrite.subclass or type(module))
+            module.register_forward_pre_hook(lambda module, _: layer.append(module))
+        elif "Rotary" in type(module).__name__:
+            module.register_forward_pre_hook(lambda _, args: seen.extend(args[1:2]))
+    given = special.INPUTS.get(type(model).__name__)
+    inputs, order = given(config) if given else next(tiny.likely_inputs(model)), MODELS[config.model_type].order
+    if order not in TOWER_ORDERS:
+        inputs = {name: value[:1] if torch.is_tensor(value) else value for name, value in inputs.items()}
+        inputs["position_ids"] = POSITIONS if order else POSITIONS[0]
+    with torch.no_grad():
+        model(**inputs)
+    positions = seen[0].reshape(-1, 2).T if order in TOWER_ORDERS else inputs["position_ids"]
+    return positions.numpy(), [(module, *call) for module, call in calls.items()]
+
+
+def check_rotations(config, source=None):
+    positions, calls = rotations(config)
+    assert calls
+    for module, x, out in calls:
+        layer_type = getattr(module, "rope_layer_type", None)
+        if layer_type is None and getattr(config, "layer_types", None):
+            layer_type = config.layer_types[module.layer_idx]
+        spec = RopeSpec.from_hf(source or saved(config), layer_type=layer_type)
+        assert source or spec == RopeSpec.from_hf(config, layer_type=layer_type)
+        layout = "thd" if x.ndim == 3 else "bhsd" if x.shape[2] == positions.shape[-1] else "bshd"
+        where = positions[:, None] if spec.axes and layout != "thd" and positions.ndim == 2 else positions
+        ours = reference.apply(x.numpy(), spec.at_length(positions.max() + 1), where, layout=layout)
+        np.testing.assert_allclose(ours, out, atol=2e-5 * x.abs().max().item())
+        if x.shape[-1] == spec.rotary_dim:  # The model may have cut these channels out of a wider head.
+            width = x.stride(layout.index("h"))
+            assert (spec.placement == "trailing") == (0 < x.storage_offset() % width == width - spec.rotary_dim)
+
+
+def test_at_least_40_model_types():
+    assert len(TYPES) >= 40
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_rotates_as_the_model_does(model_type):
+    check_rotations(sweep.tiny_config(CONFIG_MAPPING[model_type]))
+
+
+def _longrope(pairs, **others):
+    factors = {
+        "short_factor": [1 + pair / 50 for pair in range(pairs)],
+        "long_factor": [2.0 + pair for pair in range(pairs)],
+    }
+    return {"type": "longrope", **factors, **others}
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# transformers 5.17 overlooks this key of MiniMax-M2's.
+CONVERTS_ROTARY_DIM = "convert_rope_params_to_dict" in vars(CONFIG_MAPPING["minimax_m2"])
+OLD_STYLE = [
+    ("llama", {"rope_theta": 5e5, "rope_scaling": None, "partial_rotary_factor": 0.5}),
+    ("llama", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+    (
+        "llama",
+        {"rope_scaling": {"type": "linear", "rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 64},
+    ),
+    ("llama", {"rope_scaling": YARN | {"factor": None, "beta_fast": 16, "truncate": False}}),
+    ("llama", {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0}, "original_max_position_embeddings": 128}),
+    (
+        "llama",
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    ("phi3", {"rope_scaling": _longrope(48), "original_max_position_embeddings": 64}),
+    (
+        "phi3",
+        {"rope_scaling": _longrope(36, type="yarn"), "partial_rotary_factor": 0.75, "max_position_embeddings": 2**17},
+    ),
+    (
+        "phimoe",
+        {"rope_scaling": _longrope(64, short_mscale=1.2, long_mscale=1.3, original_max_position_embeddings=512)},
+    ),
+    ("qwen2_vl_text", {"rope_theta": 2e6, "rope_scaling": {"type": "mrope", "mrope_section": [20, 22, 22]}}),
+    ("qwen3_vl_text", {"rope_scaling": YARN | {"mrope_section": [24, 20, 20], "mrope_interleaved": False}}),
+    (
+        "gemma3_text",
+        {"rope_theta": 2e5, "rope_local_base_freq": 3e3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    ("gemma3_text", {"rope_parameters": {"full_attention": YARN | {"truncate": False}, "sliding_attention": None}}),
+    ("modernbert", {"global_rope_theta": 2e5, "local_rope_theta": 3e3}),
+    ("olmo3", {"rope_theta": 5e5, "rope_scaling": YARN | {"rope_type": "yarn"}}),
+    ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}),
+    ("minimax_m2", {"rotary_dim": 64} | ({} if CONVERTS_ROTARY_DIM else {"partial_rotary_factor": 0.5})),
+    ("hunyuan_v1_dense", {"rope_scaling": {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}}),
+    ("deepseek_v3", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "rope_interleave": False}),
+    ("deepseek_v4", {"rope_scaling": YARN | {"rope_type": "yarn"}, "compress_rope_theta": 4e4}),
+]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), OLD_STYLE, ids=lambda value: value if isinstance(value, str) else ""
+)
+def test_older_spellings_rotate_as_the_model_does(model_type, settings):
+    values = saved(sweep.tiny_config(CONFIG_MAPPING[model_type]))
+    values = {key: value for key, value in values.items() if key != "rope_parameters"} | settings
+    check_rotations(CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(values)), values)
+
+
+def variants(values):
+    """The config with each key that matters left out, null or spelled the old way."""
+    rule = values.get("rope_parameters") or {}
+    bare = {key: value for key, value in values.items() if key not in ("rope_parameters", "partial_rotary_factor")}
+    yield from (
+        bare,
+        bare | {"rope_scaling": None},
+        bare | {"rope_theta": 777.0},
+        bare | {"partial_rotary_factor": 0.5},
+    )
+    yield values | {"rope_theta": 777.0, "rope_scaling": {}}
+    yield values | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    yield bare | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}, "rope_theta": 777.0}
+    for key in values:
+        if re.search("rope|rotary|head|hidden_size|embed_dim|channels|per_layer|position", key):
+            yield {name: value for name, value in values.items() if name != key}
+    for key in rule:
+        yield values | {"rope_parameters": {name: value for name, value in rule.items() if name != key}}
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_what_is_left_out_is_read_as_transformers_reads_it_or_refused(model_type):
+    config_class, agreed = CONFIG_MAPPING[model_type], 0
+    default = saved(config_class(**copy.deepcopy(special.DEFAULTS.get(config_class.__name__, {}))))
+    # With heads of another width than the default, a wrong default shows.
+    for values in (*variants(default), *variants(default | {"hidden_size": 2 * default.get("hidden_size", 1)})):
+        try:
+            theirs = config_class.from_dict(copy.deepcopy(values))
+        except Exception:  # transformers refuses it, so there is nothing to compare.
+            continue
+        if getattr(theirs, "rope_parameters", None) == {}:  # Its model could not be built.
+            continue
+        try:
+            types = layers.rotating_types(*reader.model_of(Section(values), None, None)) or [None]
+            ours = [RopeSpec.from_hf(values, layer_type=each) for each in types]
+        except ValueError:
+            continue
+        assert ours == [RopeSpec.from_hf(theirs, layer_type=each) for each in types], values
+        agreed += 1
+    assert agreed >= 5
+
+
+@pytest.mark.parametrize("model_type", [name for name in MODELS if name not in TYPES] + ["llava", "mistral3"])
+def test_a_multimodal_config_gives_its_towers(model_type, tmp_path):
+    config = sweep.tiny_config(CONFIG_MAPPING[model_type])
+    config.save_pretrained(tmp_path)
+    layer_type = "full_attention" if "gemma" in model_type else None
+    assert RopeSpec.from_hf(tmp_path, layer_type=layer_type) == RopeSpec.from_hf(
+        config.text_config, layer_type=layer_type
+    )
+    if getattr(config.vision_config, "model_type", None) in MODELS:
+        assert RopeSpec.from_hf(tmp_path, layer_type="vision") == RopeSpec.from_hf(config.vision_config)
+    else:
+        with pytest.raises(ValueError, match=r"vision_config"):
+            RopeSpec.from_hf(tmp_path, layer_type="vision")
+
+
+def test_no_wrappers_own_defaults_are_overlooked():
+    agreed = 0
+    for model_type in CONFIG_MAPPING:
+        values = {"model_type": model_type, "text_config": {"model_type": "llama"}}
+        try:
+            theirs = CONFIG_MAPPING[model_type](text_config={"model_type": "llama"}).text_config
+            ours = RopeSpec.from_hf(values)
+        except Exception:  # It cannot wrap a Llama, or we refuse it.
+            continue
+        if isinstance(theirs, CONFIG_MAPPING["llama"]):
+            assert ours == RopeSpec.from_hf(theirs), model_type
+            agreed += 1
+    assert agreed >= 40

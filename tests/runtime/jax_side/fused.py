@@ -1,0 +1,125 @@
+"""Each fused operation as a function of arrays, for the tests of transforms and meshes.
+
+Run as a script on a GPU, it checks the real kernels on the first device's shard under a mock topology.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_rope
+from shared_specs import MhcSpec, RopeSpec
+from tests.backends import noise
+from tests.runtime.jax_side import meshes
+from tests.runtime.jax_side.meshes import SHARDED
+
+SPEC = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
+POSITIONS = np.arange(4 * 64, dtype=np.int32).reshape(4, 64) * 999
+TOKENS = P("data", "context")
+_MHC = MhcSpec(iterations=2)
+
+
+class Operation(NamedTuple):
+    call: object  # of two arrays, the positions and the backend
+    shapes: tuple
+    specs: tuple
+    out_spec: object = SHARDED
+
+    def arrays(self):
+        return [noise(*shape, seed=seed) / 4 for seed, shape in enumerate(self.shapes)]
+
+
+def _norm(x, weight, positions, backend):
+    return [jax_rope.rms_norm_apply(x, weight, SPEC, positions, backend=backend)]
+
+
+def _split(kv, k_rope, positions, backend):
+    return list(jax_rope.mla.split_kv(kv, k_rope, SPEC, positions, v_dim=32, backend=backend))
+
+
+def _project(x, weight, positions, backend):
+    query = jax_rope.mla.project_q(
+        x, weight, SPEC, positions, heads=len(weight) // 96, quantize="both", backend=backend
+    )
+    return [query.dequantize(), query.dequantize("columnwise")]
+
+
+def _quantize(x, other, positions, backend):
+    both = jax_rope.mxfp8.quantize(x + other, "both", backend=backend)
+    return [both.dequantize(), both.dequantize("columnwise")]
+
+
+def _hyper_connect(x, weight, positions, backend):
+    return [jax_rope.mhc.hyper_connect(x, jnp.sin, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)]
+
+
+def _mhc_in_steps(x, weight, positions, backend):
+    mhc = jax_rope.mhc
+    h_pre, h_post, h_res = mhc.coefficients(x, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)
+    return [mhc.combine(x, mhc.aggregate(x, h_pre, backend=backend), h_post, h_res, weight[1, :16], backend=backend)]
+
+
+_STREAMS = ((4, 64, 2, 16), (8, 32)), (_ALL_TOKENS := P("data", ("context", "tensor")), P()), _ALL_TOKENS
+OPERATIONS = {
+    "norm": Operation(_norm, ((4, 64, 6, 96), (96,)), (SHARDED, P())),
+    "split": Operation(_split, ((4, 64, 6, 96), (4, 64, 1, 64)), (SHARDED, TOKENS)),
+    "project": Operation(_project, ((4, 64, 16), (6 * 96, 16)), (TOKENS, P("tensor"))),
+    "quantize": Operation(_quantize, ((4, 64, 6, 32),) * 2, (SHARDED, SHARDED)),
+    "hyper_connect": Operation(_hyper_connect, *_STREAMS),
+    "mhc in steps": Operation(_mhc_in_steps, *_STREAMS),
+}
+
+
+def assert_close(actual, expected):
+    """An element on the edge between two MXFP8 codes may take either."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
+
+
+def both_ways(call, *arrays):
+    outs, back = jax.vjp(call, *arrays)
+    return outs, back([jnp.ones_like(out) * jnp.arange(out.shape[-1]).reshape(1, 1, 1, -1) for out in outs])
+
+
+@jax.default_matmul_precision("highest")
+def check(devices, mode, name, backend, real_collectives=True):
+    operation = OPERATIONS[name]
+    mesh = meshes.make_mesh(devices, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+
+    def call(a, b, positions):
+        return operation.call(a, b, positions, backend)
+
+    if mode == "shard_map":
+        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, TOKENS), out_specs=operation.out_spec)
+    placed = [meshes.place(mesh, *pair) for pair in zip(operation.arrays(), operation.specs, strict=True)]
+    placed.append(meshes.place(mesh, POSITIONS, TOKENS))
+    jax.clear_caches()
+    with jax.set_mesh(mesh), meshes.kernel_shapes() as shapes:
+        assert not meshes.collectives(jax.jit(call).lower(*placed).compile())
+        compiled = jax.jit(lambda *x: both_ways(lambda a, b: call(a, b, x[2]), *x[:2])).lower(*placed).compile()
+        outs, grads = compiled(*placed)
+    assert set(meshes.collectives(compiled)) <= {"all-reduce"}
+    assert all(out.sharding.is_equivalent_to(jax.NamedSharding(mesh, operation.out_spec), 4) for out in outs)
+    if backend == "pallas":
+        assert min(map(math.prod, shapes)) * 8 <= outs[0].size
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        expected = both_ways(lambda a, b: operation.call(a, b, POSITIONS, "xla"), *operation.arrays())
+    for got, want in zip(jax.tree.leaves((outs, grads)), jax.tree.leaves(expected), strict=True):
+        if real_collectives or got.addressable_shards[0].data.size * 8 == got.size:  # Then nothing was summed.
+            for shard in got.addressable_shards:
+                assert_close(np.asarray(shard.data), np.asarray(want)[shard.index])
+    return compiled
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_mock_gpu_topology", "1x8x1")
+    for each in meshes.MODES:
+        for operation_name in OPERATIONS:
+            assert "mosaic_gpu" in check(jax.devices(), each, operation_name, "pallas", False).as_text()
+            print("passed", each, operation_name)

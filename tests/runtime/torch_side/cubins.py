@@ -1,0 +1,148 @@
+"""Compiles the Triton kernels for a GPU that need not be there. Run without TRITON_INTERPRET."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import torch_rope
+from shared_specs import ContextParallel, RopeSpec
+from shared_specs._parallel import SPLITS
+from shared_specs._testing.cases import CASES
+from tests import launches, sanitize
+from tests.backends import Torch
+from tests.runtime.torch_side import fused
+from tests.tables import EVERY_FORM, WITH_AXES
+from torch_rope._ops.positions import kernel as positions
+from torch_rope._runtime import backends
+from torch_rope._runtime.launch import Launch
+
+
+@contextlib.contextmanager
+def compiling(capability):
+    """Calls on the Triton backend compile their kernels, and add them to a list instead of running them."""
+    kernels, driver = [], mock.Mock()  # Triton asks no more of a driver than its GPU, until a launch.
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+
+    def compile_only(launch, tensors, *_):
+        kernels.append(launch.kernel.warmup(*launch.bind(tensors), grid=(1,), **launch.options))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(backends, "device_obstacle", return_value=None),
+    ):
+        yield kernels
+
+
+def _rotation(case, dtype, capability, **options):
+    xs = [torch.empty(shape, dtype=dtype) for shape in case.shapes()]
+    given = torch.empty(case.position_shape(), dtype=getattr(torch, case.position_dtype))
+    with compiling(capability) as kernels:
+        torch_rope.apply(xs, case.spec, given, layout=case.layout, backend="triton", **options)
+    return kernels[0]
+
+
+def store_widths(capability):
+    """For each case, the widths in bits of its stores to global memory."""
+    found = {}
+    for index, (name, case) in enumerate(CASES.items()):
+        dtype = (torch.bfloat16, torch.float16, torch.float32)[index % 3]
+        ptx = _rotation(case, dtype, capability, inplace=index % 4 == 3).asm["ptx"]
+        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", ptx)
+        found[name] = sorted({int(count or 1) * int(bits) for count, bits in stores})
+    return found
+
+
+def table_kernels(capability):
+    with compiling(capability) as kernels:
+        for case in EVERY_FORM[::3] + WITH_AXES[::3]:
+            xs, tables, rows = case.inputs()
+            x, *tables = map(torch.tensor, (xs[0], *tables))
+            options = {**case.options, "rows": None if rows is None else torch.tensor(rows), "backend": "triton"}
+            (torch_rope.apply_cos_sin if len(tables) == 2 else torch_rope.apply_angles)(x, *tables, **options)
+    return [len(kernel.asm["cubin"]) for kernel in kernels]
+
+
+def kernels_for_a_second_length(capability):
+    """How many kernels each operation compiles, forward and backward, for one length and then for another."""
+    found = {}
+    for name, operation in fused.OPERATIONS.items():
+        with compiling(capability) as kernels:
+            for length in (36, 100):
+                tensors = operation.tensors(length, "cpu")
+                fused.with_gradients(operation.call(*tensors, torch.arange(length), "triton"), tensors)
+                found.setdefault(name, []).append(len({kernel.hash for kernel in kernels}))
+    return found
+
+
+def kernels_for_many_lengths(capability):
+    cases = (
+        dataclasses.replace(CASES["qwen2-vl"], batch=batch, length=length, layout=layout)
+        for batch in (1, 3)
+        for length in (1, *range(100, 165))
+        for layout in ("bshd", "bhsd")
+    )
+    return len({_rotation(case, torch.bfloat16, capability).hash for case in cases})
+
+
+def _kernels_of(calls, capability, tokens, offset=0):
+    with compiling(capability) as kernels:
+        for call in calls:
+            sizes = [[each or tokens for each in operand.shape] for operand in call.operands]
+            dtypes = [getattr(torch, operand.dtype) for operand in call.operands]
+            flat = [
+                torch.zeros(offset + math.prod(size), dtype=dtype) for size, dtype in zip(sizes, dtypes, strict=True)
+            ]
+            tensors = [each[offset:].view(size) for each, size in zip(flat, sizes, strict=True)]
+            call.both_ways(Torch("triton"), tensors, lambda out, _: out.detach())
+    return kernels
+
+
+def most_shared_memory(capability):
+    calls = [launches.mhc("hyper_connect", 8, 1024, dtype) for dtype in ("float32", "float16")]
+    calls += [launches.norm(RopeSpec(width), [(None, 2, width)], "float32") for width in (256, 8192)]
+    return max(kernel.metadata.shared for kernel in _kernels_of(calls, capability, 256))
+
+
+def fused_lane_sums(capability):
+    """For each kernel, how often it fuses a product into an addition with another lane's value."""
+    calls = [call for call, _ in sanitize.PARTS["block"] + sanitize.PARTS["steps"]]
+    calls += [launches.norm(RopeSpec(6), [(None, 3, 15)]), launches.mhc("hyper_connect", 2, 6)]
+    found = collections.Counter()
+    for kernel in _kernels_of(calls, capability, 5, offset=1):
+        shuffled = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+)", kernel.asm["ptx"]))
+        found[kernel.name] += len(shuffled & set(re.findall(r"fma\.rn\.f32.*, (%\w+);", kernel.asm["ptx"])))
+    return found
+
+
+def kernels_seen_by_a_hook(capability):
+    names = set()
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: names.add(fn.name)
+    _kernels_of([call for part in sanitize.PARTS.values() for call, _ in part], capability, 5)
+    positions_kernels(capability)
+    return sorted(names)
+
+
+def positions_kernels(capability):
+    out, integers = torch.empty(9, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
+    sizes = []
+    for split, (offset, cu) in itertools.product(SPLITS, [(0, None), (integers, None), (integers[1:], integers)]):
+        arguments = positions.bind(out, offset, cu, ContextParallel(3, 1, split))
+        with compiling(capability):
+            sizes.append(len(positions.rope_positions.warmup(*arguments, grid=(1,), num_warps=8).asm["cubin"]))
+    return sizes
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))

@@ -1,0 +1,97 @@
+"""`inplace=True` under torch.compile and torch.export."""
+
+import io
+
+import pytest
+import torch
+
+import torch_rope
+from shared_specs import RopeSpec
+from tests.runtime.torch_side import spy
+from tests.runtime.torch_side.helpers import assert_rotated, count, tensor
+
+SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def rotate(*xs, positions, inplace=True):
+    return torch_rope.apply(xs, SPEC, positions, backend="triton", inplace=inplace)
+
+
+def copies_in(profiler):
+    """Every kernel that Inductor generates here would be a copy."""
+    names = {event.name for event in profiler.events()}
+    return {name for name in names if name in ("aten::copy_", "aten::clone") or "_fused" in name}
+
+
+def watched(function, *arguments):
+    """The result of a compiled call, the addresses that the kernel wrote to, and the copies made."""
+    compiled = torch.compile(function, fullgraph=True, options={"cpp.enable_kernel_profile": True})
+    compiled(*[each.detach().clone().requires_grad_(each.requires_grad) for each in arguments])
+    with spy.launches(run=False) as launches, torch.profiler.profile() as profiler:
+        result = compiled(*arguments)
+    (launch,) = launches
+    assert [x.data.data_ptr() for x in launch.arguments["xs"]] == [x.data.data_ptr() for x in launch.arguments["outs"]]
+    return result, [x.data.data_ptr() for x in launch.arguments["outs"]], copies_in(profiler)
+
+
+def test_arguments_are_rotated_where_they_lie():
+    q, k = tensor(1, 3, 2, 12), tensor(1, 3, 1, 8)
+    _, written, copies = watched(lambda q, k, positions: rotate(q, k, positions=positions), q, k, count(3))
+    assert (written, copies) == ([q.data_ptr(), k.data_ptr()], set())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_slices_of_a_projection_are_rotated_where_they_lie(trains):
+    def project(x, weight, positions):
+        qkv = (x @ weight).view(1, 3, 4, 12)
+        rotate(qkv[:, :, :2], qkv[:, :, 2:3], positions=positions)
+        return qkv
+
+    qkv, written, copies = watched(project, tensor(3, 5), tensor(5, 48).requires_grad_(trains), count(3))
+    assert (written, copies) == ([qkv.data_ptr(), qkv[:, :, 2].data_ptr()], set())
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("whole", [False, True])
+def test_gradients_pass_through_an_overwritten_argument(compiler, whole):
+    def overwrite(x):
+        rotate(x if whole else x[:, :, :2], positions=count(3))
+        return x.sum()
+
+    def gradient(function):
+        leaf = tensor(1, 3, 3, 12).requires_grad_()
+        x = leaf * 2
+        total = function(x)
+        return x.detach(), *torch.autograd.grad(total + (x * tensor(12, seed=1)).sum(), leaf)
+
+    torch.testing.assert_close(
+        gradient(torch.compile(overwrite, fullgraph=True, backend=compiler)), gradient(overwrite)
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_overwrites_trains_and_refuses_overlap(strict):
+    class Block(torch.nn.Module):
+        def forward(self, q, k, positions):
+            return rotate(q, k, positions=positions)
+
+    def arguments():
+        return tensor(1, 3, 2, 12), tensor(1, 3, 2, 12, seed=1), count(3)
+
+    torch.export.save(torch.export.export(Block(), arguments(), strict=strict), file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue())).module()
+    for _ in range(2):
+        q, k, positions = arguments()
+        program(q, k, positions)
+        assert_rotated([q, k], arguments()[:2], SPEC, positions)
+    with pytest.raises(ValueError, match="overlap in memory"):
+        program(q, q.detach(), positions)
+
+    leaf, upstream = q.requires_grad_(), k.clone()
+    outs = program(leaf * 1, k, positions)[0], rotate(leaf, positions=positions, inplace=False)[0]
+    torch.testing.assert_close(*[torch.autograd.grad(out, leaf, upstream) for out in outs])

@@ -1,0 +1,85 @@
+"""A call that is like an earlier one skips its checks, and must still give its own result."""
+
+import collections
+
+import pytest
+import torch
+
+import torch_rope
+from shared_specs import MhcSpec, RopeSpec
+from tests.runtime.torch_side import spy
+from tests.runtime.torch_side.helpers import count, tensor
+
+SPEC = RopeSpec(32, placement="trailing")
+Pair = collections.namedtuple("Pair", "q k")
+
+# Each takes a function that makes a new tensor of a shape, and the backend.
+CALLS = {
+    "apply": lambda new, **on: torch_rope.apply(Pair(new(1, 3, 2, 32), new(1, 3, 1, 48)), SPEC, new(3), **on),
+    "cos and sin": lambda new, **on: torch_rope.apply_cos_sin(
+        [new(1, 3, 2, 32)], sin=new(3, 16), cos=new(3, 16), rotary_dim=32, **on
+    ),
+    "angles": lambda new, **on: torch_rope.apply_angles(new(1, 3, 2, 4), new(2, 3, 2), rotary_dim=4, axes=(1, 0), **on),
+    "norm": lambda new, **on: torch_rope.rms_norm_apply(
+        (new(1, 3, 2, 32), new(1, 3, 1, 32)), (new(32), new(64)[::2]), SPEC, new(3), **on
+    ),
+    "split": lambda new, **on: torch_rope.mla.split_kv(new(1, 3, 2, 16), new(1, 3, 1, 32), SPEC, new(3), v_dim=8, **on),
+    "project": lambda new, **on: torch_rope.mla.project_q(
+        new(1, 3, 16).half(), new(16, 64).half().T, SPEC, new(3), heads=2, **on
+    ),
+    "sinkhorn": lambda new, **on: torch_rope.mhc.sinkhorn(new(3, 2, 2).mT, MhcSpec(iterations=2), **on),
+    "aggregate": lambda new, **on: torch_rope.mhc.aggregate(new(3, 2, 8), new(3, 2), **on),
+    "combine": lambda new, **on: torch_rope.mhc.combine(new(3, 2, 8), new(3, 8), new(3, 2), new(3, 2, 2), **on),
+}
+
+
+def noise_from(seed):
+    seeds = iter(range(seed, seed + 10))
+    return lambda *shape: tensor(*shape, seed=next(seeds)) / 4
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_new_values_go_straight_to_the_launch(name):
+    first = CALLS[name](noise_from(0), backend="triton")
+    with spy.checks_forbidden():
+        second = CALLS[name](noise_from(10), backend="triton")
+    assert type(second) is type(first)
+    wanted = [CALLS[name](noise_from(seed), backend="torch") for seed in (0, 10)]
+    torch.testing.assert_close([first, second], wanted, atol=4e-3 if name == "project" else 1e-5, rtol=1e-3)
+
+
+def test_one_tensor_in_two_roles_teaches_nothing_about_two_tensors():
+    x, cos, sin = tensor(1, 5, 2, 6), tensor(5, 3, seed=1), tensor(5, 3, seed=2)
+    for tables in [(cos, cos), (cos, sin), (sin, sin), (sin, cos)]:
+        outs = [torch_rope.apply_cos_sin(x, *tables, rotary_dim=6, backend=name) for name in ("triton", "torch")]
+        torch.testing.assert_close(*outs)
+
+
+def test_settings_that_compare_equal_are_still_checked():
+    call = tensor(1, 3, 2, 32), tensor(32), SPEC, count(3)
+    torch_rope.rms_norm_apply(*call, eps=1, zero_centered=True, backend="triton")
+    with pytest.raises(TypeError, match="zero_centered must be"):
+        torch_rope.rms_norm_apply(*call, eps=1, zero_centered=1, backend="triton")
+    with pytest.raises(TypeError, match="eps must be"):
+        torch_rope.rms_norm_apply(*call, eps=True, zero_centered=True, backend="triton")
+
+
+def test_a_result_follows_inference_mode():
+    call = tensor(1, 3, 2, 32), SPEC, count(3)
+    for inference in (False, True, True, False):
+        with torch.inference_mode(inference):
+            assert torch_rope.apply(*call, backend="triton").is_inference() == inference
+
+
+@pytest.mark.gpu
+def test_tritons_launch_hooks_see_a_repeated_call():
+    import triton
+
+    call, seen = (tensor(1, 3, 2, 32), SPEC, count(3)), []
+    torch_rope.apply(*call, backend="triton")
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        torch_rope.apply(*call, backend="triton")
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert [each.get()["name"] for each in seen] == ["rope_rotate"]
