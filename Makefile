@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(OPTIONS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(OPTIONS)
 
 test-all: $(VENV)/installed
 	VENV=$(VENV) bash .ci/all

@@ -1,6 +1,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -13,6 +14,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".cache" / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 # Inductor's autograd cache knows a call by its operator alone, so it would answer for code that has since changed.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Scalar C++ compiles several times faster.
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -60,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
     unwanted |= {name for name in _EXTRAS if not config.getoption(name)}
     if "jax" in unwanted or [int(part) for part in importlib.metadata.version("jax").split(".")[:3]] < [0, 11, 2]:
         unwanted.add("mosaic")
+    if not hasattr(sys.modules.get("torch.jit"), "trace"):
+        unwanted.add("jit_trace")
     if not config.getoption("all"):
         unwanted.add("exhaustive")
     left_out = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}

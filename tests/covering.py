@@ -19,6 +19,11 @@ def covering(*, indirect=(), **parameters):
     return decorate
 
 
+def exhaustive(*values):
+    """A case that runs only with `--all`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def _values(item):
     return [(name, id(value)) for name, value in item.callspec.params.items()]
 

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 
 import pytest
 
@@ -19,8 +20,10 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_snippet_runs(code):
-    exec(code, {"__name__": "snippet"})
+def test_snippet_runs(code, tmp_path):
+    """From a file, since Triton reads a kernel's source."""
+    (path := tmp_path / "snippet.py").write_text(code, encoding="utf-8")
+    runpy.run_path(str(path), run_name="snippet")
 
 
 def test_the_benchmark_page_shows_the_stored_run():

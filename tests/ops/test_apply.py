@@ -46,6 +46,7 @@ def test_models_in_every_dtype_over_many_blocks(backend, case, dtype):
     check_backward(backend, xs, case.spec, positions, dtype, layout=case.layout)
 
 
+@pytest.mark.covering
 @kernels
 @pytest.mark.parametrize(
     ("spec", "width", "layout", "dtype"),

@@ -69,6 +69,7 @@ def block(spec, layer=operator.mul):
     return call
 
 
+@pytest.mark.covering
 @backends
 @blocks
 def test_sinkhorn(backend, shape, dtype, spec):
@@ -153,6 +154,7 @@ def test_extreme_logits_and_an_all_zero_token_stay_finite(backend, spec):
         assert all(np.isfinite(each).all() for each in (*outs, *found))
 
 
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize("inside", [False, True])
 def test_an_all_zero_token_has_the_reference_gradient(backend, inside):

@@ -107,6 +107,7 @@ class Projection:
         return backend.numpy(out)
 
 
+@pytest.mark.covering
 @backends
 @projections
 def test_project_q_forward_and_backward(backend, case, depth, dtype):

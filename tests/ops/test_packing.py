@@ -48,6 +48,7 @@ def make_positions(side, tokens, **options):
 PACKS = [(1, [4, 8, 0], 4), (2, [4, 2], 0), (2, [5], 0), (3, [0, 1, 0, 0, 3, 2, 7], 3), (2, [], 2), (2, [0], 0)]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize(("size", "lengths", "tail"), PACKS)
 def test_against_cutting_sequences_into_chunks(side, size, lengths, tail, split):
@@ -121,6 +122,7 @@ def test_a_defect_on_the_host_raises(side, name):
                 function(side.array(noise(12)), cp, axis=0, cu_seqlens=given)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("name", DEFECTS)
 def test_a_defect_on_the_device_gives_nan(device_side, name):
     side, cp = device_side, ContextParallel(2, 0)

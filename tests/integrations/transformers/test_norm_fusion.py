@@ -20,6 +20,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.qwen3 import modeling_qwen3
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
+from tests.covering import exhaustive
 from tests.integrations.transformers import sweep, tiny
 from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
@@ -136,6 +137,7 @@ def test_decoding_takes_the_short_way_and_follows_the_weights(model, kernels):
     assert (kernels(), long_way.call_count) == ([FUSED] * 6, 1)
 
 
+@pytest.mark.parametrize("model", ["qwen", exhaustive("gemma")], indirect=True)
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_compiles_as_one_graph_that_holds_the_kernel(model, kernels, backend):
     inputs = [IDS, IDS[:, :3]]

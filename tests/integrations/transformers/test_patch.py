@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
+from tests.covering import exhaustive
 from tests.integrations.transformers import sweep, tiny
 from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
@@ -38,15 +39,15 @@ def calls():
 @pytest.mark.parametrize(
     "family",
     [
-        "qwen3_5",
+        exhaustive("qwen3_5"),
         "cohere",
         "glm4",
         "gpt_oss",
         "nanochat",
         "deepseek_v2",
         "deepseek_v3",
-        "deepseek_v4",
-        "gemma4",
+        exhaustive("deepseek_v4"),
+        exhaustive("gemma4"),
         "gptj",
         "llama4",
         "dinov3_vit",
@@ -150,6 +151,7 @@ def test_super_is_followed_and_an_instances_own_forward_is_reported(llama, calls
     assert type(first) is Logged
 
 
+@pytest.mark.jit_trace
 def test_jit_tracing_takes_the_original(llama):
     llama.requires_grad_(False)
     with patch(llama):

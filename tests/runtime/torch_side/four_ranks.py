@@ -1,5 +1,7 @@
 """Run by torchrun on four CPU processes, as a context x tensor mesh. Rank 0 prints each check that passes."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -151,8 +153,7 @@ if __name__ == "__main__":
         compiles,
         refusals,
     ):
-        for name in ("torch", "triton"):
-            check(grid, name)
-            if dist.get_rank() == 0:
-                print("passed", check.__name__, name)
+        check(grid, sys.argv[1])
+        if dist.get_rank() == 0:
+            print("passed", check.__name__)
     dist.destroy_process_group()

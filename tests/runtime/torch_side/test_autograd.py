@@ -5,15 +5,14 @@ import torch_rope
 from shared_specs import RopeSpec
 from shared_specs._rotation import PAIRINGS
 from tests.backends import transposed
+from tests.covering import exhaustive
 from tests.runtime.torch_side.helpers import assert_rotated, both_backends, count, tensor
 
 SPEC = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=1.5)
 
 
 @pytest.mark.filterwarnings("ignore:Input #")
-@pytest.mark.parametrize(
-    "pairing", [each if each == SPEC.pairing else pytest.param(each, marks=pytest.mark.exhaustive) for each in PAIRINGS]
-)
+@pytest.mark.parametrize("pairing", [each if each == SPEC.pairing else exhaustive(each) for each in PAIRINGS])
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerances"),
     # The rotation is linear, so a large step has no truncation error and float32 is enough.

@@ -5,9 +5,10 @@ import pytest
 
 from shared_specs._testing.cases import CASES
 from tests import sanitize
+from tests.covering import exhaustive
 from tests.machine import run
 
-capabilities = pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
+capabilities = pytest.mark.parametrize("capability", [exhaustive(80), 90])
 
 
 def cubins(function, capability):

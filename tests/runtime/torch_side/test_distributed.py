@@ -1,5 +1,9 @@
+import pytest
+
+from tests.covering import exhaustive
 from tests.machine import torchrun
 
 
-def test_dtensor_on_four_processes():
-    assert torchrun(4, "-m", "tests.runtime.torch_side.four_ranks").count("passed") == 12
+@pytest.mark.parametrize("backend", ["torch", exhaustive("triton")])
+def test_dtensor_on_four_processes(backend):
+    assert torchrun(4, "-m", "tests.runtime.torch_side.four_ranks", backend).count("passed") == 6

@@ -1,6 +1,7 @@
 """The fused operations under torch's compiler, graphs and transforms, and on views."""
 
 import io
+import itertools
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import torch_rope
 from shared_specs import UnsupportedError, _backends
+from tests.covering import exhaustive
 from tests.machine import DEVICE, GPU
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.fused import OPERATIONS, SPEC, assert_close, with_gradients
@@ -16,10 +18,19 @@ from tests.runtime.torch_side.helpers import both_backends, count, tensor
 operations = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 
 
-@both_backends
-@operations
+_COMPILED_BY_DEFAULT = [("norm", "triton"), ("split", "torch"), ("project", "triton"), ("hyper_connect", "torch")]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        case if case in _COMPILED_BY_DEFAULT else exhaustive(*case)
+        for case in itertools.product(OPERATIONS, ["triton", "torch"])
+    ],
+)
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_fullgraph_with_changing_lengths(operation, backend):
+def test_fullgraph_with_changing_lengths(name, backend):
+    operation = OPERATIONS[name]
     torch.compiler.reset()
     compiler = "inductor" if GPU else "aot_eager"
     compiled = torch.compile(operation.call, fullgraph=True, dynamic=True, backend=compiler)

@@ -56,7 +56,7 @@ def test_slices_of_a_projection_are_rotated_where_they_lie(trains):
     assert (written, copies) == ([qkv.data_ptr(), qkv[:, :, 2].data_ptr()], set())
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("whole", [False, True])
 def test_gradients_pass_through_an_overwritten_argument(compiler, whole):
     def overwrite(x):

@@ -5,6 +5,7 @@ import torch
 
 import torch_rope
 from shared_specs import UnsupportedError, reference
+from tests.covering import exhaustive
 from tests.machine import DEVICE
 from tests.runtime.torch_side.helpers import both_backends, count, numpy, tensor
 
@@ -88,7 +89,7 @@ def test_vmap_over_tables_and_rows():
     torch.testing.assert_close(torch.vmap(rotate)(angles, rows), torch.stack(list(map(rotate, angles, rows))))
 
 
-@both_backends
+@pytest.mark.parametrize("backend", ["triton", exhaustive("torch")])
 def test_fullgraph_with_dynamic_shapes(backend):
     def rotate(x, table, rows, amplitude):
         x = torch_rope.apply_cos_sin(x, table, table * 2, rotary_dim=table.shape[-1], rows=rows, backend=backend)
