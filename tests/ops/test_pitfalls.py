@@ -85,7 +85,13 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
     from torch_rope._runtime import compat
     from torch_rope._runtime.launch import Launch, Plan
 
-    current, seen, x = [0], [], torch.ones(1)
+    current, seen, x = (
+        [0],
+        [],
+        mock.Mock(
+            device=torch.device("cuda", 1), shape=[1], dtype=torch.float32, stride=lambda: [1], data_ptr=lambda: 16
+        ),
+    )
 
     @contextlib.contextmanager
     def device(index):
@@ -93,7 +99,6 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
         yield
         current.pop()
 
-    x.get_device = lambda: 1
     plan = Plan([x])
     plan.launch(mock.Mock(arg_names=[]), 1)
     with (

@@ -28,7 +28,7 @@ class Plan:
 
     def __init__(self, inputs: _Tensors) -> None:
         self.device, self.tensors = inputs[0].device, list[torch.Tensor]()
-        self._gpu = inputs[0].get_device()
+        self._gpu = self.device.index if self.device.type == "cuda" else None
         self._makers: list[Callable[[], torch.Tensor]] = []  # of the tensors after the inputs
         self._results = 0
         self._steps: list[Callable[[_Tensors, Sequence[int], int], Any]] = []
@@ -110,7 +110,7 @@ class Plan:
     def __call__(self, inputs: _Tensors, addresses: Sequence[int]) -> list[torch.Tensor]:
         """Runs the steps on tensors that start at `addresses`, and returns the results."""
         stream = 0
-        if self._gpu >= 0:
+        if self._gpu is not None:
             if self._gpu != compat.current_device():
                 with torch.cuda.device(self._gpu):
                     return self(inputs, addresses)

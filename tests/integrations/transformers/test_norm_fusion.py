@@ -207,6 +207,7 @@ def test_without_the_running_codes_source_only_the_rotation_is_replaced(qwen, ke
     assert kernels() == [PLAIN] * 2
 
 
+@pytest.mark.jit_trace
 def test_jit_tracing_takes_the_originals(qwen):
     qwen.requires_grad_(False)
     with patch(qwen):
