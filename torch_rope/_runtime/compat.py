@@ -28,6 +28,7 @@ _mode = _find("_get_dispatch_mode", lambda _: True)
 _is_jit_tracing = _find("_is_tracing", torch.jit.is_tracing)
 _empty_on_gpu = _find("_dynamo.guards._empty_strided_cuda", None)
 _FAKE = _find("_TorchDispatchModeKey.FAKE", None)
+_is_functional_base = getattr(torch, "_is_functional_tensor_base", lambda _: False)
 _modules: Any = torch.nn.modules.module
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -46,6 +47,10 @@ def is_transformed() -> bool:
     if _forward_mode():
         return True
     return func_transforms() and {layer.key().name for layer in _transform_stack() or ()} != {"Functionalize"}
+
+
+def has_tangents(tensors: Iterable[torch.Tensor]) -> bool:
+    return _forward_mode() and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def _is_traced() -> bool:
@@ -129,6 +134,20 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     found = getattr(tensor, "_base", None)
     return tensor if found is None else found
+
+
+def compiled_base(tensor: Any) -> torch.Tensor | None:
+    """The same, while torch.compile traces. None at any other time, or if the tensor is more than a plain view."""
+    if type(tensor).__name__ != "FunctionalTensor" or torch.compiler.is_exporting() or tensor.is_neg():
+        return None
+    found = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+    found = tensor if found is None else found
+    return found if found.dtype == tensor.dtype and _is_functional_base(found.elem) else None
+
+
+def compiled_storage(tensor: Any) -> int:
+    """A number that only the aliases of a tensor with a `compiled_base` share."""
+    return tensor.elem.untyped_storage()._cdata
 
 
 def examples(sizes: Iterable[Any]) -> tuple[int, ...]:

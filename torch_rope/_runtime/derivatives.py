@@ -20,15 +20,16 @@ def save(ctx: Any, op: Op[Any], tensors: Tensors, outs: Tensors) -> None:
         (tensor.clone() if tensor.is_inference() else tensor) if op.saves is None or name in op.saves else None
         for name, tensor in zip(ctx.owners, tensors, strict=True)
     ]
-    constants = residuals = outs[len(outs) - op.residuals :]
+    residuals = outs[len(outs) - op.residuals :]
     ctx.save_for_backward(*saved, *residuals)
-    if op.linear:
-        ctx.set_materialize_grads(False)
-        if compat.transforms_active():
-            ctx.save_for_forward(*saved)
-        else:
-            constants = [out for out, needed in zip(outs, ctx.needs_input_grad[1:], strict=False) if not needed]
-    ctx.mark_non_differentiable(*constants)
+    ctx.set_materialize_grads(not op.linear)
+    if not op.linear:
+        ctx.mark_non_differentiable(*residuals)
+    elif compat.transforms_active():
+        ctx.save_for_forward(*saved)
+    else:
+        pairs = zip(outs, ctx.needs_input_grad[1:], strict=False)
+        ctx.mark_non_differentiable(*[out for out, needed in pairs if not needed])
 
 
 def backward(ctx: Any, grads: Tensors, run: _Run) -> _Optional:

@@ -2,16 +2,17 @@
 
 import torch
 
-from torch_rope._runtime import compat, mutation, operators
-from torch_rope._runtime.op import Given, Op, Tensors, decode, flatten, overwritten
+from torch_rope._runtime import compat, compiled_writes, mutation, operators
+from torch_rope._runtime.op import Given, Op, Tensors, decode, flatten
 
 
 def run(op: Op[Given], given: Given, backend: str) -> Tensors:
     uses_kernel = op.uses_kernel(given, backend)
     if op.overwrites:
         mutation.refuse(op, given)
-        # A transform follows only torch's own writes, and a lazily negated tensor holds the opposite of its values.
-        uses_kernel &= not compat.transforms_active() and not any(x.is_neg() for x in overwritten(op, given))
+        # Transforms, exports and other tracers follow only torch's own writes.
+        can_write = compat.has_memory(flatten(given)) or compiled_writes.can_record(op, given)
+        uses_kernel &= can_write and not compat.transforms_active()
     if uses_kernel:
         return operators.kernel(op, given)
     with compat.without_autocast(flatten(given)[0].device):

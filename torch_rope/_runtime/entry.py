@@ -8,8 +8,7 @@ import torch
 
 from shared_specs._values import choice
 from torch_rope._runtime import backends, compat, dispatch, sharding
-from torch_rope._runtime.op import Given, Op, Tensors, flatten, overwritten
-from torch_rope._runtime.operators import LIBRARY
+from torch_rope._runtime.op import LIBRARY, Given, Op, Tensors, flatten, overwritten
 
 LIBRARY.define("_run(Tensor[] tensors, str op, str backend) -> Tensor[]")
 LIBRARY.define("_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend) -> Tensor[]")

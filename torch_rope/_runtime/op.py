@@ -22,6 +22,9 @@ Gradients = Mapping[str, torch.Tensor | Tensors]  # by the name of their operand
 Labels = tuple[Mapping[str, str | Sequence[str]], Sequence[str]]
 Given = TypeVar("Given")
 
+LIBRARY = torch.library.Library("rope_kernels", "FRAGMENT")
+TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]  # of the operators that launch
+
 _NESTED = (tuple, list)
 _OPS: dict[str, type["Op[Any]"]] = {}
 

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_rope._runtime import compat, derivatives, mutation, repeats
-from torch_rope._runtime.op import Given, Op, Tensors, decode, flatten, is_tracked, overwritten
-
-LIBRARY = torch.library.Library("rope_kernels", "FRAGMENT")
+from torch_rope._runtime import compat, compiled_writes, derivatives, repeats
+from torch_rope._runtime.op import LIBRARY, TAGS, Given, Op, Tensors, decode, flatten, is_tracked, overwritten
 
 
 def kernel(op: Op[Given], given: Given) -> Tensors:
@@ -20,18 +18,14 @@ def kernel(op: Op[Given], given: Given) -> Tensors:
     tensors = flatten(given)
     if op.linear and compat.is_transformed():
         return _Transformed.apply(op, *tensors)
-    if compat.has_memory(tensors):
-        if op.overwrites:
-            _mark_overwritten(op, given)
-        elif is_tracked(tensors):
-            return _Differentiated.apply(op, *tensors)
-        return repeats.launch(op, tensors)
-    if not op.overwrites:
+    if op.overwrites:
+        for x in (targets := overwritten(op, given)):
+            if is_tracked([x]):
+                _Overwritten.apply(op, x, *[other.detach() for other in tensors[len(targets) :]])
+        return repeats.launch(op, tensors) if compat.has_memory(tensors) else compiled_writes.record(op, given)
+    if not compat.has_memory(tensors):
         return op.operator(tensors)
-    # A compiler can reuse the memory of an operator's arguments only if it returns no list.
-    targets, outs = overwritten(op, given), op.outputs(given)
-    torch.ops.rope_kernels.overwrite(targets, tensors[len(targets) :], outs, op.text)
-    return outs
+    return _Differentiated.apply(op, *tensors) if is_tracked(tensors) else repeats.launch(op, tensors)
 
 
 def _below_autograd(op: Op[Any], tensors: Tensors) -> Tensors:
@@ -83,68 +77,29 @@ class _Overwritten(_Differentiated):
         return x
 
 
-def _mark_overwritten(op: Op[Any], given: Any) -> None:
-    for x in overwritten(op, given):
-        if is_tracked([x]):
-            _Overwritten.apply(op, x, *[other.detach() for other in flatten(given[1:])])
-
-
-def _refuse_to_differentiate(op: Op[Any], given: Any) -> None:
-    """A traced program has chosen its backend for good, though it may now be given tensors that need more."""
-    if obstacle := op.obstacle(given):
-        raise ValueError(f"{obstacle.reason}, but this program was traced with the kernel; trace it again")
-
-
 def define(schema: str, parse: Callable[..., tuple[Op[Any], Tensors]]) -> None:
     """An operator that exported programs store. `parse` finds the op and its tensors in the operator's arguments."""
 
     @repeats.repeatable
     def with_autograd(*arguments: Any) -> list[torch.Tensor]:
         op, tensors = parse(*arguments)
+        # A traced program has chosen its backend for good, though it may now be given tensors that need more.
+        if compat.has_tangents(tensors):
+            raise ValueError("a traced kernel has no forward mode; trace this program with backend='torch'")
         if not is_tracked(tensors):
             return list(_below_autograd(op, tensors))
-        _refuse_to_differentiate(op, op.operands(tensors))
+        if obstacle := op.obstacle(op.operands(tensors)):
+            raise ValueError(f"{obstacle.reason}, but this program was traced with the kernel; trace it again")
         return list(_Differentiated.apply(op, *tensors))
 
     def outputs(*arguments: Any) -> list[torch.Tensor]:
         op, tensors = parse(*arguments)
         return op.outputs(op.operands(tensors))
 
-    _register(schema, with_autograd, lambda *arguments: repeats.launch(*parse(*arguments)), outputs)
-
-
-def _register(
-    schema: str, with_autograd: Callable[..., Any], real: Callable[..., Any], fake: Callable[..., Any]
-) -> None:
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    name = LIBRARY.define(schema, tags=TAGS)
     LIBRARY.impl(name, with_autograd, "Autograd")
-    LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rope_kernels::{name}", fake, lib=LIBRARY)
-
-
-def _overwrite_with_autograd(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
-    op = decode(text)
-    if is_tracked([*targets, *others]):
-        given = op.operands([*targets, *others])
-        _refuse_to_differentiate(op, given)
-        mutation.refuse(op, given)
-        _mark_overwritten(op, given)
-    torch.autograd.graph.increment_version(targets)
-    with compat.below_autograd():
-        torch.ops.rope_kernels.overwrite(targets, others, outs, text)
-
-
-@repeats.repeatable
-def _overwrite(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
-    op = decode(text)
-    mutation.refuse_overlap(op, op.operands([*targets, *others]))
-    repeats.launch(op, [*targets, *others], outs)
+    LIBRARY.impl(name, lambda *arguments: repeats.launch(*parse(*arguments)), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rope_kernels::{name}", outputs, lib=LIBRARY)
 
 
 define("fused(Tensor[] tensors, str step) -> Tensor[]", lambda tensors, text: (decode(text), tensors))
-_register(
-    "overwrite(Tensor(a!)[] targets, Tensor[] others, Tensor(b!)[] outs, str step) -> ()",
-    _overwrite_with_autograd,
-    _overwrite,
-    lambda *_: None,
-)

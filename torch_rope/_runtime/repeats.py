@@ -74,7 +74,7 @@ def repeatable(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or compat.is_watched() or _launches.get() is not None:
             return function(*args, **kwargs)
-        values, signature, tensors, addresses = (*args, *kwargs.values()), [function, *kwargs], [], []  # type: ignore[var-annotated]
+        values, signature, tensors, addresses = (*args, *kwargs.values()), [function, len(args), *kwargs], [], []  # type: ignore[var-annotated]
         if not _describe(values, signature, tensors, addresses):
             return function(*args, **kwargs)
         if (repeat := _repeats.get(key := tuple(signature))) is not None:
@@ -132,6 +132,8 @@ def _learn(launches: list[_Launch], values: Sequence[Any], at: dict[int, torch.T
     if not all(each.data_ptr() in at and at[each.data_ptr()].dtype == each.dtype for each in taken):
         return None
     places = [list(at).index(each.data_ptr()) for each in taken]
+    if len(set(places)) != len(at):  # The host may have read the values of the others.
+        return None
     reordered = places != list(range(len(at)))
     allows = mutation.permission(taken, count) if count else None
     if (finish := _finisher(result, values, made)) is None:

@@ -118,13 +118,15 @@ def fused_operations_match_one_process(mesh, backend):
 
 
 def compiles(mesh, backend):
-    def rotate(x, positions):
-        return torch_rope.apply(x, SPEC, positions, backend=backend)
+    def rotate(x, positions, inplace=False):
+        return torch_rope.apply(x, SPEC, positions, backend=backend, inplace=inplace)
 
     whole, positions = tensor(2, 6, 4, 12), torch.arange(6)
     x = distribute_tensor(whole, mesh, [Shard(1), Shard(2)])
-    out = torch.compile(rotate, fullgraph=True, backend="aot_eager")(x, positions)
-    torch.testing.assert_close(out.full_tensor(), rotate(whole, positions))
+    compiled, wanted = torch.compile(rotate, fullgraph=True, backend="aot_eager"), rotate(whole, positions)
+    torch.testing.assert_close(compiled(x, positions).full_tensor(), wanted)
+    compiled(x, positions, inplace=True)
+    torch.testing.assert_close(x.full_tensor(), wanted)
 
 
 def refusals(mesh, backend):

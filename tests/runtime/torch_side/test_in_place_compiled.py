@@ -1,4 +1,4 @@
-"""`inplace=True` under torch.compile and torch.export."""
+"""`inplace=True` under torch.compile and the other tracers."""
 
 import io
 
@@ -7,6 +7,7 @@ import torch
 
 import torch_rope
 from shared_specs import RopeSpec
+from tests.covering import covering
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import assert_rotated, count, tensor
 
@@ -74,8 +75,66 @@ def test_gradients_pass_through_an_overwritten_argument(compiler, whole):
     )
 
 
+def some_heads(x):
+    before = x.clone()
+    rotate(x[:, :, :1], x[:, :, 2:], positions=count(x.shape[1]))
+    return before[0] @ x[0].mT
+
+
+def flat_pair(q, k):
+    return [2 * x for x in rotate(q.view(1, 3, 2, 8), k.view(1, 3, 2, 8), positions=count(3))]
+
+
+def detached(x):
+    later = (2 * x)[1:].detach()
+    rotate(later[:, :, :1].detach(), later[:, :, 1:].detach(), positions=count(3))
+    return later
+
+
+def twice(x):
+    heads = (2 * x).view(1, 3, 3, 8)
+    between = rotate(heads[:, :, :2], positions=count(3))[0] + 1
+    rotate(heads[:, :, 1:], positions=count(3))
+    return between, heads
+
+
+# Each has a function, and the arguments of its calls as views of one (3, 3, 3, 8) tensor.
+VIEWS = {
+    "offset": (some_heads, lambda x: [[x[1:2]], [x[2:]]]),
+    "offset later": (some_heads, lambda x: [[x[:1]], [x[2:]]]),
+    "transposed, offset later": (some_heads, lambda x: [[x[:1].transpose(1, 2)], [x[2:].transpose(1, 2)]]),
+    "longer later": (
+        some_heads,
+        lambda x: [[x.view(1, 9, 3, 8)[:, at]] for at in (slice(2), slice(2, 5), slice(5, 9))],
+    ),
+    "gaps": (some_heads, lambda x: [[x.view(1, 3, 9, 8)[:, :, 1:4]]]),
+    "one storage": (flat_pair, lambda x: [[x.view(3, 72)[:, 8:24], x.view(3, 72)[:, 24:40]]]),
+    "detached": (detached, lambda x: [[x]]),
+    "twice": (twice, lambda x: [[x[0]]]),
+}
+
+
+@covering(name=VIEWS, inference=[False, True], compiler=["inductor", "aot_eager"])
+def test_a_view_is_overwritten_where_eager_code_overwrites_it(name, inference, compiler):
+    function, calls = VIEWS[name]
+
+    @torch.inference_mode(inference)
+    def effects(function):
+        memory = tensor(3, 3, 3, 8)
+        return [function(*arguments) for arguments in calls(memory)], memory
+
+    torch.testing.assert_close(effects(torch.compile(function, fullgraph=True, backend=compiler)), effects(function))
+
+
+@pytest.mark.jit_trace
+def test_a_jit_trace_overwrites():
+    traced = torch.jit.trace(lambda x, at: rotate(x, positions=at), (tensor(1, 3, 2, 8), count(3)), check_trace=False)
+    traced(x := tensor(1, 3, 2, 8, seed=1), count(3, start=9))
+    assert_rotated([x], [tensor(1, 3, 2, 8, seed=1)], SPEC, count(3, start=9))
+
+
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_overwrites_trains_and_refuses_overlap(strict):
+def test_an_exported_program_overwrites_and_trains(strict):
     class Block(torch.nn.Module):
         def forward(self, q, k, positions):
             return rotate(q, k, positions=positions)
@@ -89,8 +148,6 @@ def test_an_exported_program_overwrites_trains_and_refuses_overlap(strict):
         q, k, positions = arguments()
         program(q, k, positions)
         assert_rotated([q, k], arguments()[:2], SPEC, positions)
-    with pytest.raises(ValueError, match="overlap in memory"):
-        program(q, q.detach(), positions)
 
     leaf, upstream = q.requires_grad_(), k.clone()
     outs = program(leaf * 1, k, positions)[0], rotate(leaf, positions=positions, inplace=False)[0]

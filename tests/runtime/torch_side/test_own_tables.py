@@ -105,7 +105,7 @@ def test_fullgraph_with_dynamic_shapes(backend):
         torch.testing.assert_close((outs[0], grads[0]), (outs[1], grads[1]))
 
 
-def test_an_exported_kernel_refuses_a_table_that_needs_a_gradient():
+def test_an_exported_kernel_refuses_derivatives_that_it_cannot_give():
     class Block(torch.nn.Module):
         def forward(self, x, angles):
             return torch_rope.apply_angles(x, angles, backend="triton", **OPTIONS)
@@ -113,5 +113,7 @@ def test_an_exported_kernel_refuses_a_table_that_needs_a_gradient():
     x, angles = tensor(1, 3, 2, 12), tensor(3, 8)
     exported = torch.export.export(Block(), (x, angles)).module()
     assert torch.equal(exported(x, angles), Block()(x, angles))
+    with pytest.raises(ValueError, match="no forward mode"), torch.autograd.forward_ad.dual_level():
+        exported(torch.autograd.forward_ad.make_dual(x, x), angles)
     with pytest.raises(ValueError, match="trace it again"):
         exported(x, angles.requires_grad_())

@@ -55,6 +55,13 @@ def test_one_tensor_in_two_roles_teaches_nothing_about_two_tensors():
         torch.testing.assert_close(*outs)
 
 
+def test_a_tensor_that_the_host_reads_is_read_each_time():
+    call = tensor(1, 3, 2, 4), tensor(2, 3, 2, seed=1)
+    for axes in [(0, 1), (1, 0)]:
+        got = torch_rope.apply_angles(*call, rotary_dim=4, axes=torch.tensor(axes), backend="triton")
+        torch.testing.assert_close(got, torch_rope.apply_angles(*call, rotary_dim=4, axes=axes, backend="torch"))
+
+
 def test_settings_that_compare_equal_are_still_checked():
     call = tensor(1, 3, 2, 32), tensor(32), SPEC, count(3)
     torch_rope.rms_norm_apply(*call, eps=1, zero_centered=True, backend="triton")

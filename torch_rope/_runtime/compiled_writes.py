@@ -1,0 +1,64 @@
+"""An op that overwrites, as a call that torch.compile runs in place.
+
+Given a view to write to, the compiler rebuilds it from the offset that it had while tracing, and so writes to the wrong
+place in an argument that starts inside its storage. So the operator takes the tensors that were viewed, and where each
+view lies relative to its own. Those must be dense from the start of their storage, or Inductor copies them wrongly.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_rope._runtime import compat, mutation, overlap, repeats
+from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, decode, flatten, overwritten
+
+
+def can_record(op: Op[Any], given: Any) -> bool:
+    bases = map(compat.compiled_base, overwritten(op, given))
+    return all(base is not None and _is_dense(base) for base in bases)
+
+
+def _is_dense(base: torch.Tensor) -> bool:
+    shape, strides, (offset,) = map(compat.examples, (base.shape, base.stride(), [base.storage_offset()]))
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return offset == 0 and last == math.prod(shape) - 1 and not overlap.repeats_memory(base)
+
+
+def record(op: Op[Any], given: Any) -> Tensors:
+    """The results are made here, because the compiler reuses the memory only of an operator that returns no list."""
+    targets, outs = overwritten(op, given), op.outputs(given)
+    bases: dict[int, Any] = {}
+    views = []
+    for x in targets:
+        base = bases.setdefault(storage := compat.compiled_storage(x), compat.compiled_base(x))
+        views += [list(bases).index(storage), x.ndim, x.storage_offset(), *x.shape, *x.stride(), *base.stride()]
+    torch.ops.rope_kernels._overwrite([*bases.values()], views, flatten(given)[len(targets) :], outs, op.text)
+    torch.autograd.graph.increment_version(targets)
+    return outs
+
+
+def _overwrite(bases: Tensors, views: Sequence[int], others: Tensors, outs: Tensors, text: str) -> None:
+    numbers, targets = iter(views), []
+    for index in numbers:
+        base, ndim, offset = bases[index], next(numbers), next(numbers)
+        shape, strides, expected = ([next(numbers) for _ in range(count)] for count in (ndim, ndim, base.ndim))
+        if any(size > 1 and a != b for size, a, b in zip(base.shape, base.stride(), expected, strict=True)):
+            raise RuntimeError("the compiler changed the strides of a tensor that is overwritten; use inplace=False")
+        targets.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+    _launch(targets, others, outs, text)
+
+
+@repeats.repeatable
+def _launch(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
+    op = decode(text)
+    mutation.refuse_overlap(op, op.operands([*targets, *others]))
+    repeats.launch(op, [*targets, *others], outs)
+
+
+_SCHEMA = "_overwrite(Tensor(a!)[] bases, SymInt[] views, Tensor[] others, Tensor(b!)[] outs, str op) -> ()"
+LIBRARY.define(_SCHEMA, tags=TAGS)
+LIBRARY.impl("_overwrite", torch.library.fallthrough_kernel, "Autograd")
+LIBRARY.impl("_overwrite", _overwrite, "CompositeExplicitAutograd")
+torch.library.register_fake("rope_kernels::_overwrite", lambda *_: None, lib=LIBRARY)
