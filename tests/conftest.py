@@ -37,6 +37,7 @@ _NEEDS = {
 def pytest_addoption(parser):
     parser.addoption("--only", choices=["jax", "torch"], help="test with one framework, if the other is not installed")
     parser.addoption("--all", action="store_true", help="run every case of every test, and not a covering choice")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow, which --all does too")
     for name, what in _EXTRAS.items():
         parser.addoption(f"--{name}", action="store_true", help=f"also test against {what}")
 
@@ -65,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
     if not hasattr(sys.modules.get("torch.jit"), "trace"):
         unwanted.add("jit_trace")
     if not config.getoption("all"):
-        unwanted.add("exhaustive")
+        unwanted |= {"exhaustive"} if config.getoption("slow") else {"exhaustive", "slow"}
     left_out = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
     if not config.getoption("all"):
         left_out |= set(covering.left_out([item for item in items if item not in left_out]))

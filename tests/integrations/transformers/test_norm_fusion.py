@@ -139,6 +139,7 @@ def test_decoding_takes_the_short_way_and_follows_the_weights(model, kernels):
 
 @pytest.mark.parametrize("model", ["qwen", exhaustive("gemma")], indirect=True)
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_compiles_as_one_graph_that_holds_the_kernel(model, kernels, backend):
     inputs = [IDS, IDS[:, :3]]
     wanted = [step(model, ids=ids) for ids in inputs]

@@ -126,6 +126,7 @@ def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
 
 
 @pytest.mark.parametrize("name", ["norm", "split", "hyper_connect", "mhc in steps"])
+@pytest.mark.slow
 def test_second_derivatives(name):
     a, b = OPERATIONS[name].arrays()
 

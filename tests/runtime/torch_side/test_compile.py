@@ -105,6 +105,7 @@ def test_compiled_transforms(backend):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_packing_compiles(dynamic):
     def step(x, cu, offset, start):
         cp = ContextParallel(2, 1)

@@ -8,6 +8,7 @@ from tests import sanitize
 from tests.covering import exhaustive
 from tests.machine import run
 
+pytestmark = pytest.mark.slow
 capabilities = pytest.mark.parametrize("capability", [exhaustive(80), 90])
 
 
