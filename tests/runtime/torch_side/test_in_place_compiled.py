@@ -31,7 +31,9 @@ def copies_in(profiler):
 
 def watched(function, *arguments):
     """The result of a compiled call, the addresses that the kernel wrote to, and the copies made."""
-    compiled = torch.compile(function, fullgraph=True, options={"cpp.enable_kernel_profile": True})
+    # On a GPU, Inductor may copy the operands of a matrix product to pad them.
+    options = {"cpp.enable_kernel_profile": True, "shape_padding": False}
+    compiled = torch.compile(function, fullgraph=True, options=options)
     compiled(*[each.detach().clone().requires_grad_(each.requires_grad) for each in arguments])
     with spy.launches(run=False) as launches, torch.profiler.profile() as profiler:
         result = compiled(*arguments)
