@@ -61,8 +61,9 @@ class Block:
         return ref.array, [*tokens, run, jax.ds(ref.window.first + head, heads.size)]
 
     def loader(self, ref: Any) -> Load:
+        start = ref.channels.start if isinstance(ref, Sliced) and ref.channels else 0
         ref, at = self._within(ref)
-        return lambda tile, first: tile.load(ref.at[(*at, jax.ds(first, tile.channels))])
+        return lambda tile, first: tile.load(ref.at[(*at, jax.ds(start + first, tile.channels))])
 
     def store(self, ref: Any, pieces: Sequence[Piece]) -> None:
         """Store last, which puts every load in flight at once: the compiler cannot move a load above a store."""
@@ -74,7 +75,7 @@ class Block:
 def merged(x: Heads, tiling: Tiling) -> Heads:
     """The array of a `Sliced` gets one dimension for its runs of heads, and one for the heads in a run."""
     run = [x.window.total] if isinstance(x, Sliced) else []
-    return jax.tree.map(lambda array: array.reshape(*tiling.shape[:-1], -1, *run, x.shape[-1]), x)
+    return jax.tree.map(lambda array: array.reshape(*tiling.shape[:-1], -1, *run, array.shape[-1]), x)
 
 
 def merged_sources(sources: Sources, tiling: Tiling) -> Sources:

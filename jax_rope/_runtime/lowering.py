@@ -65,14 +65,12 @@ def _find_slices(ctx: Any, *values: Any, op: Op, tree: Any, backend: str) -> Any
     found = (
         slices.source(each) if name in sliceable else (each, None) for name, each in zip(names, values, strict=True)
     )
-    values, windows = zip(*found, strict=True)
+    values, cuts = zip(*found, strict=True)
     avals = [
-        aval.update(shape=tuple(value.type.shape)) if window else aval
-        for aval, value, window in zip(ctx.avals_in, values, windows, strict=True)
+        aval.update(shape=tuple(value.type.shape)) if cut else aval
+        for aval, value, cut in zip(ctx.avals_in, values, cuts, strict=True)
     ]
-    bind = functools.partial(
-        _cached_p.bind, outs=tuple(ctx.avals_out), windows=windows, op=op, tree=tree, backend=backend
-    )
+    bind = functools.partial(_cached_p.bind, outs=tuple(ctx.avals_out), cuts=cuts, op=op, tree=tree, backend=backend)
     return mlir.lower_fun(bind, multiple_results=True)(ctx.replace(avals_in=avals), *values)
 
 
@@ -82,8 +80,13 @@ def _uses_kernel(ctx: Any, obstacle: Obstacle | None, backend: str) -> bool:
     return choose_and_warn(backend, backends.KERNEL, backends.PORTABLE, obstacle) == backends.KERNEL
 
 
-def _lower(platform: str, ctx: Any, *values: Any, outs: Any, windows: Any, op: Op, tree: Any, backend: str) -> Any:
-    calls, is_local = apart(op, tree.unflatten(ctx.avals_in)), _is_local(ctx)
+def _lower(platform: str, ctx: Any, *values: Any, outs: Any, cuts: Any, op: Op, tree: Any, backend: str) -> Any:
+    # An obstacle may turn on a head's width, which its array's last dimension can exceed.
+    avals = [
+        aval.update(shape=(*aval.shape[:-1], len(cut.channels))) if cut and cut.channels else aval
+        for aval, cut in zip(ctx.avals_in, cuts, strict=True)
+    ]
+    calls, is_local = apart(op, tree.unflatten(avals)), _is_local(ctx)
     chosen = [_uses_kernel(ctx, backends.obstacle(op, each, platform), backend) for each in calls]
     # The compiler may shard members differently, and then each needs its own share of the other operands.
     keys = [(has_kernel, 0 if is_local else index) for index, has_kernel in enumerate(chosen)]
@@ -97,7 +100,7 @@ def _lower(platform: str, ctx: Any, *values: Any, outs: Any, windows: Any, op: O
         return sharding.on_compiler_shards(local, given, *labels_of(op, given), alike=op.unwritten)
 
     def on_leaves(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(grouped(op, tree.unflatten(slices.through(windows, leaves)), keys, run))
+        return jax.tree.leaves(grouped(op, tree.unflatten(slices.through(cuts, leaves)), keys, run))
 
     # Only the shapes matter on one device, and constants would not match the operands' mesh types.
     if is_local and (any(chosen) or ctx.avals_in[0].manual_axis_type.varying):

@@ -16,7 +16,8 @@ from jax.extend.mlir.dialects import stablehlo
 from shared_specs._ops.qkv import Window
 
 # XLA must compute all of an array that a kernel reads, and might otherwise have computed the slice alone.
-_LEAST_SHARE = 1 / 256
+_LEAST_SHARE = 1 / 512
+_VECTOR = 8  # the most elements that a kernel loads at once
 _SLICE = "start_indices", "limit_indices", "strides"
 
 
@@ -27,11 +28,12 @@ class Sliced:
 
     array: Any
     window: Window = dataclasses.field(metadata={"static": True})
+    channels: range | None = dataclasses.field(default=None, metadata={"static": True})  # unless it is all of them
 
     @property
     def shape(self) -> tuple[int, ...]:
         *tokens, heads, width = self.array.shape
-        return (*tokens, heads // self.window.total * self.window.size, width)
+        return (*tokens, heads // self.window.total * self.window.size, len(self.channels or range(width)))
 
     @property
     def dtype(self) -> Any:
@@ -41,31 +43,53 @@ class Sliced:
 Heads = jax.Array | Sliced
 
 
-def through(windows: Sequence[Window | None], arrays: Sequence[Any]) -> list[Any]:
-    return [Sliced(array, window) if window else array for array, window in zip(arrays, windows, strict=True)]
+def through(cuts: Sequence[Sliced | None], arrays: Sequence[Any]) -> list[Any]:
+    """A cut is a `Sliced` that has no array yet."""
+    return [dataclasses.replace(cut, array=array) if cut else array for array, cut in zip(arrays, cuts, strict=True)]
 
 
 def window_of(x: Heads) -> Window | None:
+    """How far apart the heads lie. One that is cut from a wider row counts as the first of the heads that cover it."""
+    if isinstance(x, Sliced) and x.channels:
+        return Window(0, 1, math.ceil(x.array.shape[-1] / len(x.channels)))
     return x.window if isinstance(x, Sliced) else None
 
 
 def copied(x: Heads) -> jax.Array:
     if not isinstance(x, Sliced):
         return x
+    if x.channels:
+        return x.array[..., x.channels.start : x.channels.stop]
     first, size, total = dataclasses.astuple(x.window)
     return x.array.reshape(-1, total, x.shape[-1])[:, first : first + size].reshape(x.shape)
 
 
-def source(value: Any) -> tuple[Any, Window | None]:
-    """The `array` and `window` of a `Sliced` that equals the lowered `value`; or `value` and None."""
+def source(value: Any) -> tuple[Any, Sliced | None]:
+    """An array and the cut of it that equals the lowered `value`; or `value` and None."""
     *tokens, heads, width = value.type.shape
     for array, elements in reversed(list(_windows(value))):
-        first, size, total = (each // width for each in dataclasses.astuple(elements))
-        if any(each % width for each in dataclasses.astuple(elements)) or heads % size or size < total * _LEAST_SHARE:
+        first, size, total = dataclasses.astuple(elements)
+        if size < total * _LEAST_SHARE or heads * width % size:
             continue
-        whole = ir.RankedTensorType.get([*tokens, heads // size * total, width], value.type.element_type)
-        return stablehlo.reshape(whole, array), Window(first, size, total)
+        if first % width == size % width == total % width == 0:
+            shape, cut = (
+                (heads * total // size, width),
+                Sliced(None, Window(*(n // width for n in (first, size, total)))),
+            )
+        elif size == width and first % _VECTOR == total % _VECTOR == 0:  # such as MLA's latent, beside its `k_rope`
+            shape, cut = (heads, total), Sliced(None, Window(0, 1, 1), range(first, first + size))
+        else:
+            continue
+        return stablehlo.reshape(ir.RankedTensorType.get([*tokens, *shape], value.type.element_type), array), cut
     return value, None
+
+
+def _only_adds_dimensions(operation: Any) -> bool:
+    """As `x[:, None]` does."""
+    if operation.name != "stablehlo.broadcast_in_dim":
+        return False
+    dims, arrays = list(operation.attributes["broadcast_dimensions"]), (operation.operands[0], operation.result)
+    return dims == sorted(dims) and len({math.prod(each.type.shape) for each in arrays}) == 1
 
 
 def _windows(value: Any) -> Iterator[tuple[Any, Window]]:
@@ -73,13 +97,15 @@ def _windows(value: Any) -> Iterator[tuple[Any, Window]]:
     window = None
     while isinstance(value, ir.OpResult) and all(value.type.shape):
         operation = value.owner.operation
-        if operation.name not in ("stablehlo.reshape", "stablehlo.slice"):
+        if operation.name not in ("stablehlo.reshape", "stablehlo.broadcast_in_dim", "stablehlo.slice"):
             return
         value = operation.operands[0]
         if not value.type.has_static_shape:
             return
-        if operation.name == "stablehlo.reshape":
+        if operation.name == "stablehlo.reshape" or _only_adds_dimensions(operation):
             continue
+        if operation.name != "stablehlo.slice":
+            return
         starts, stops, steps = (list(operation.attributes[name]) for name in _SLICE)
         sizes = value.type.shape
         for dim in reversed(range(len(sizes))):

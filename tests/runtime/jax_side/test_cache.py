@@ -1,5 +1,6 @@
 """The cache calls under `jit`, `scan` and `vmap`, and on a mesh."""
 
+import contextlib
 import functools
 import re
 
@@ -82,6 +83,27 @@ def test_slices_of_a_packed_array_are_read_where_they_lie():
     caches, packed = [jax.ShapeDtypeStruct((9, 16, 8, 256), jnp.bfloat16)], jnp.zeros((7, 6144), jnp.bfloat16)
     text = lower_for_cuda(functools.partial(_write, "pallas"), caches, packed, np.arange(7))
     assert not re.search(r"@mosaic_gpu_v2.*: \(.*<7x(32|8)x128xbf16>.*\) ->", text)
+
+
+def _write_cut_latent(backend, row):
+    """`row` is a projection that ends with the latent and `k_rope`. Its width is no multiple of the latent's."""
+    q, cache, slots = jnp.ones((7, 2, 192), row.dtype), jnp.zeros((2, 4, 576), row.dtype), np.arange(7)
+    parts = row[:, -576:-64], row[:, -64:]
+    return jax_rope.cache.write_mla(q, *parts, cache, slots, MLA, slots, weight=gain(512), backend=backend)
+
+
+@pytest.mark.mosaic
+@covering(width=[2112, 576])
+def test_a_latent_is_read_where_its_projection_left_it(width):
+    text = lower_for_cuda(functools.partial(_write_cut_latent, "pallas"), noise(7, width))
+    assert not re.search(r"@mosaic_gpu_v2.*: \(.*<7x(1x)*(512|64)xf32>.*\) ->", text)
+
+
+@covering(width=[2112, 576])
+def test_a_cut_latent_is_written_as_a_copy_of_it_would_be(width):
+    with contextlib.nullcontext() if GPU else meshes.xla_as_kernels():
+        found = [jax.jit(_write_cut_latent, static_argnums=0)(name, noise(7, width)) for name in ("pallas", "xla")]
+    assert_close(*found)
 
 
 @both_backends

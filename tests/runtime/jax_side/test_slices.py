@@ -42,8 +42,12 @@ CUTS = {
     "two dimensions": (lambda qkv: qkv.reshape(2, 5, 3, 4, 16)[:, :, 2, 1:3], True),
     "a slice of a slice": (lambda qkv: qkv[:, :, 1:9][:, :, 4:], True),
     "a slice of groups": (lambda qkv: _heads(qkv[:, :, :8].reshape(2, 5, 2, 4, 16)[..., 1:3, :]), True),
+    "a new dimension": (lambda qkv: qkv.reshape(2, 5, -1)[..., 32:48][:, :, None], True),
+    "a repeated head": (lambda qkv: jnp.broadcast_to(qkv[:, :, 10:11], (2, 5, 3, 16)), False),
     "every other head": (lambda qkv: jax.lax.slice_in_dim(jnp.asarray(qkv), 0, 12, 2, 2), False),
-    "part of a head": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 8:], False),
+    "part of a head": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 8:], True),
+    "one head in a row that is no multiple of it": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 24:40]), True),
+    "part of a head, off a vector's boundary": (lambda qkv: qkv.reshape(2, 5, 8, 24)[..., 4:20], False),
     "across heads": (lambda qkv: _heads(qkv.reshape(2, 5, -1)[..., 8:40]), False),
     "batch rows": (lambda qkv: qkv.reshape(4, 5, 6, 16)[1:3], False),
 }
@@ -135,22 +139,28 @@ def test_an_eager_gradient_on_an_explicit_mesh_compiles_once(backend, caplog):
 
 @pytest.mark.mosaic
 def test_a_sliver_or_a_layout_with_tokens_last_is_left_to_xla():
-    assert read_in_place(lambda x: rotate(x[:, -1:], "pallas", [7]), noise(2, 300, 2, 16)) == [False]
+    assert read_in_place(lambda x: rotate(x[:, -1:], "pallas", [7]), noise(2, 600, 2, 16)) == [False]
     assert read_in_place(lambda x: jax_rope.apply(x[:, :, 3:8], SPEC, POSITIONS, layout="bhsd"), QKV) == [False]
 
 
 @pytest.mark.at_most(1)
 @pytest.mark.mosaic
-@covering(window=[Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)], layout=["bshd", "sbhd"])
+@covering(
+    window=[range(8, 24), Window(3, 6, 12), Window(1, 4, 6), Window(2, 1, 3), Window(11, 1, 12)],
+    layout=["bshd", "sbhd"],
+)
 def test_the_kernels_read_the_right_heads(window, layout):
     """Lowering finds slices, and the interpreter skips it. So here each kernel is handed its heads inside others."""
-    first, size, total = window.first, window.size, window.total
     qkv, on_kernel = QKV if layout == "bshd" else QKV.swapaxes(0, 1), backends.on_kernel
-    x = qkv.reshape(-1, total, 16)[:, first : first + size].reshape(*qkv.shape[:2], -1, 16)
+    if isinstance(window, range):
+        qkv = qkv.reshape(*qkv.shape[:2], -1, 24)
+        x, cut = qkv[..., 8:], (Window(0, 1, 1), window)
+    else:
+        runs, cut = qkv.reshape(-1, window.total, 16), (window,)
+        x = runs[:, window.first : window.first + window.size].reshape(*qkv.shape[:2], -1, 16)
 
     def on_packed(op, given, interpret):
-        sliced = Sliced(jnp.asarray(qkv), window)
-        return on_kernel(op, given._replace(members=(sliced,)), not GPU)
+        return on_kernel(op, given._replace(members=(Sliced(jnp.asarray(qkv), *cut),)), not GPU)
 
     def norm(x, backend):
         out, back = jax.vjp(functools.partial(jax_rope.rms_norm_apply, **options, backend=backend), x, WEIGHT)
