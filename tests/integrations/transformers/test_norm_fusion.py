@@ -307,3 +307,16 @@ def test_near_misses_are_refused(forward):
             return forward(super().forward, x, self)
 
     assert _norm_probe.identify([Near(8), torch.nn.LayerNorm(8), torch.nn.Identity(), Qwen3RMSNorm((2, 8))]) == ()
+
+
+@pytest.mark.peers
+def test_norms_that_liger_took_are_fused_once_they_have_their_own_forward_back(qwen):
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    with mock.patch.dict(vars(modeling_qwen3)):
+        apply_liger_kernel_to_qwen3(model=qwen, rope=False, fused_linear_cross_entropy=False)
+    with patch(qwen) as handle:
+        assert handle.report().count("its forward has been replaced on the instance") == 4
+    for layer in qwen.model.layers:
+        del layer.self_attn.q_norm.forward, layer.self_attn.k_norm.forward
+    assert patch(qwen).report().count("is fused with the rotation") == 4

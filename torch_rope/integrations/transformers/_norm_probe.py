@@ -17,8 +17,8 @@ _Settings = tuple[tuple[str, Any], ...]
 MAX_WIDTH = 8192  # The kernel takes no wider head.
 # Beside the `forward` that it sets on the instance, the `kernels` package notes here where that came from.
 HUB_KERNEL = "_kernel_repo"
-# A `forward` on the instance may come and go, so each call checks for one.
-_BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "forward", HUB_KERNEL])
+# A `forward` on the instance may come and go, so each call checks for one. Liger also sets the two that only print.
+_BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "forward", HUB_KERNEL, "extra_repr", "_get_name"])
 # Of x and of the weight.
 _DTYPES = list(itertools.product((torch.float32, torch.bfloat16), repeat=2))
 _IGNORED_BY_AUTOCAST = ("__get__", "to", "float", "type_as", "add", "mul")
