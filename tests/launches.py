@@ -139,6 +139,17 @@ def qkv(spec, heads, kv_heads, width, dtype="bfloat16", order="blocked", norm=No
     return Call(run, variables, [_positions(spec, False)], slack=1e-4)
 
 
+def join(spec, heads, width, text):
+    """The stream of `text` tokens comes last, and does not rotate."""
+
+    def run(on, *arrays, backend):
+        streams, norms = (arrays[:3], arrays[3:6]), [QkNorm(*arrays[6:8])] * 2
+        return on.qkv.join(streams, [spec, None], [arrays[-1], None], norm=norms, layout="thd", backend=backend)
+
+    variables = [Operand((tokens, count, width), "bfloat16") for tokens in (None, text) for count in (heads, 1, 1)]
+    return Call(run, variables + [Operand((width,), "float32")] * 2, [_positions(spec, False)], slack=1e-4)
+
+
 def project_qkv(spec, heads, kv_heads, width, depth, order="blocked", three=False, bias=False, norm=False):
     rows = [count * width for count in (heads, kv_heads, kv_heads)]
     rows = rows if three else [sum(rows)]

@@ -73,6 +73,7 @@ PARTS = {
         (launches.qkv(_ODD, 5, 2, 14, "float32", norm="per head"), 19),
         (launches.qkv(RopeSpec(64), 12, 5, 96, norm="across"), 37),
         (launches.norm(RopeSpec(128), [(None, 40, 128)], across_heads=True), 35),
+        (launches.join(RopeSpec(48, pairing="adjacent"), 3, 72, 5), 37),
     ],
     "product": [
         (launches.project_q(_DEEPSEEK, 3, 192, 128), 131),

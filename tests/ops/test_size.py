@@ -36,6 +36,7 @@ GROUPS = {
         "split with a norm": (launches.qkv(_SPEC, 16, 8, 128, norm="per head"), 524_289),
         "project": (launches.project_qkv(_SPEC, 32, 1, 128, 64, norm=True), 524_289),
         "norm across heads": (launches.norm(_SPEC, [_HEADS], across_heads=True), 524_289),
+        "join": (launches.join(_SPEC, 32, 128, 5), 524_289),
     },
     "cache": {
         "write": (launches.write(_SPEC, (2, 16), (128, 128), (None, 1), shared=True), 524_289),
