@@ -22,7 +22,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(INSTALL) liger-kernel
+	$(INSTALL) liger-kernel diffusers
 	$(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml .ci/tested.txt

@@ -9,7 +9,7 @@ import torch
 from absl import app, flags
 
 from benchmarks import report, timer
-from benchmarks.suite import SUITE, Benchmark
+from benchmarks.suite import DIFFUSION, SUITE, Benchmark
 
 _ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose 'table: name' matches this regular expression.")
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
@@ -44,8 +44,9 @@ def main(_: list[str]) -> None:
         raise app.UsageError(f"--only={_ONLY.value} matches none of {[benchmark.name for benchmark in SUITE]}")
     if not torch.cuda.is_available():
         raise app.UsageError("the benchmarks need an NVIDIA GPU")
+    packages = _PACKAGES + ("diffusers",) * any(benchmark.table == DIFFUSION for benchmark in chosen)
     try:
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        versions = {name: importlib.metadata.version(name) for name in packages}
     except importlib.metadata.PackageNotFoundError as error:
         raise app.UsageError(f"the benchmarks need the peers: pip install {error.name}") from error
     torch.manual_seed(0)

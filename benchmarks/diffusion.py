@@ -4,17 +4,15 @@ python -m benchmarks.diffusion [--models flux qwen wan] [--modes eager compiled]
 """
 
 import argparse
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks import timer
+from benchmarks import steps, timer
 from benchmarks.workload import Contender
 from torch_rope.integrations.diffusers import patch
 
-_TEXT, _TOLERANCE = 512, 0.05  # tokens, and the share of the result's norm that bfloat16 may round away
+_TEXT = 512  # tokens
 _Case = tuple[Any, dict[str, Any]]
 
 
@@ -65,27 +63,18 @@ def step(name: str, compiled: bool = False, heads: int = 24, shrink: int = 1, de
         weight.data = weight.data.bfloat16()
     for key in inputs.keys() & {"hidden_states", "encoder_hidden_states", "pooled_projections"}:
         inputs[key] = inputs[key].bfloat16()
-    patched = copy.deepcopy(stock.eval())
+    patched = steps.twin(stock.eval())
     patch(patched, backend="triton")
 
-    def call(model: Any) -> Callable[[], torch.Tensor]:
+    def call(model: Any) -> steps.Step:
         if compiled:
             model.compile_repeated_blocks(fullgraph=True)
         return torch.no_grad()(lambda: model(**inputs, return_dict=False)[0])
 
     if compiled:
         torch.compiler.reset()
-    calls = call(stock), call(patched)
-    wanted = calls[0]().float()
-
-    def check(result: torch.Tensor) -> None:
-        if not (error := float((result.float() - wanted).norm() / wanted.norm())) <= _TOLERANCE:
-            raise AssertionError(f"the patched model's result differs by {error:.3g} of its norm")
-
-    return [
-        Contender("unpatched", calls[0], check),
-        Contender("patched", calls[1], check, _COMPILED_TARGET if compiled else target),
-    ]
+    both = {"unpatched": call(stock), "patched": call(patched)}
+    return steps.compared(both, _COMPILED_TARGET if compiled else target)
 
 
 def main() -> None:

@@ -30,9 +30,8 @@ def build(length: int, vocabulary: int, position_embedding_type: str = "rope", *
 
     torch.manual_seed(0)
     config = TransformerConfig(hidden_dropout=0.0, attention_dropout=0.0, **settings)
-    return GPTModel(
-        config, get_gpt_layer_local_spec(), vocabulary, length, position_embedding_type=position_embedding_type
-    )
+    layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization=config.normalization)
+    return GPTModel(config, layer, vocabulary, length, position_embedding_type=position_embedding_type)
 
 
 def loss(model: torch.nn.Module, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -1,87 +1,77 @@
-"""Whole steps of real models, unpatched and patched. They have real widths, few layers and random weights."""
+"""Whole training and decoding steps of transformers and Megatron-Core: unpatched, patched, and at their best."""
 
 import atexit
 import contextlib
-import copy
-import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
 
-from benchmarks import megatron_gpt
+from benchmarks import megatron_gpt, steps
 from benchmarks.workload import Contender
 from torch_rope.integrations import megatron, transformers
 
 _LAYERS, _VOCABULARY = 4, 8192
 _DEVICE = "cuda"
-_TOLERANCE = 0.05  # of the result's norm, for bfloat16 rounding through the layers
+# Each one's type in transformers, and where it differs from that type's defaults.
+_FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
+    "llama": ("llama", {"intermediate_size": 14336}),
+    "qwen3": ("qwen3", {"intermediate_size": 12288}),
+    "qwen3-vl": ("qwen3_vl_text", {"intermediate_size": 12288}),
+    "qwen3-0.6b": ("qwen3", {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}),
+    "qwen3-moe": ("qwen3_moe", {"num_key_value_heads": 4}),
+}
+_MEGATRON = {"hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32, "num_query_groups": 8}
 
 _until_exit = contextlib.ExitStack()
 atexit.register(_until_exit.close)
-
-
-def _pair(unpatched: Callable[[], Any], patched: Callable[[], Any]) -> list[Contender]:
-    wanted = unpatched().float()
-
-    def check(result: torch.Tensor) -> None:
-        if not (error := float((result.float() - wanted).norm() / wanted.norm())) <= _TOLERANCE:
-            raise AssertionError(f"the patched model's result differs by {error:.3g} of its norm")
-
-    return [Contender("unpatched", unpatched, check), Contender("patched", patched, check, 1.0)]
-
-
-def _training_step(model: torch.nn.Module, loss: Callable[[Any], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """It returns the first layer's gradient, which has passed every rotation. The weights do not move."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
-    first = next(weight for name, weight in model.named_parameters() if "q_proj" in name or "linear_qkv" in name)
-
-    def step() -> Any:
-        optimizer.zero_grad()
-        loss(model).backward()
-        optimizer.step()
-        return first.grad
-
-    return step
 
 
 def _tokens(batch: int, length: int) -> torch.Tensor:
     return torch.randint(_VOCABULARY, (batch, length), device=_DEVICE)
 
 
-def megatron_training(batch: int, length: int) -> list[Contender]:
-    from megatron.core.transformer import attention
+def _model(family: str) -> Any:
+    from transformers import AutoConfig, AutoModel
 
-    _until_exit.enter_context(megatron_gpt.one_rank())
-    sizes = {"hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32, "num_query_groups": 8}
-    options = {"bf16": True, "params_dtype": torch.bfloat16, "gradient_accumulation_fusion": False}
-    model = megatron_gpt.build(length, _VOCABULARY, "rope", num_layers=_LAYERS, **sizes, **options)
-    positions = torch.arange(length, device=_DEVICE).expand(batch, -1)
-    loss = functools.partial(megatron_gpt.loss, tokens=_tokens(batch, length), positions=positions)
-    step = _training_step(model.to(_DEVICE, torch.bfloat16), loss)
-    original = attention.apply_rotary_pos_emb
-    _until_exit.enter_context(megatron.patch(backend="triton"))
-    # Undoing the patch searches every module, which is too slow for a timed step.
-    return _pair(mock.patch.object(attention, "apply_rotary_pos_emb", original)(step), step)
-
-
-def _both(family: str) -> tuple[Any, Any]:
-    from transformers import AutoModel, LlamaConfig, Qwen3Config, Qwen3VLTextConfig
-
-    config_class: Any = {"llama": LlamaConfig, "qwen3-vl": Qwen3VLTextConfig}.get(family, Qwen3Config)
-    sizes = {"intermediate_size": 14336 if family == "llama" else 12288}
-    if family == "qwen3-0.6b":
-        sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
-    config = config_class(num_hidden_layers=_LAYERS, vocab_size=_VOCABULARY, num_key_value_heads=8, **sizes)
+    torch.compiler.reset()
+    kind, sizes = _FAMILIES[family]
+    common = {"num_hidden_layers": _LAYERS, "vocab_size": _VOCABULARY, "num_key_value_heads": 8, "head_dim": 128}
     with torch.device(_DEVICE):
-        model = AutoModel.from_config(config, dtype=torch.bfloat16)
-    twin = copy.deepcopy(model)
-    transformers.patch(twin, backend="triton")
-    return model, twin
+        return AutoModel.from_config(AutoConfig.for_model(kind, **common | sizes), dtype=torch.bfloat16)
 
 
-def transformers_training(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
+def _patched(model: Any) -> Any:
+    if (handle := transformers.patch(model, backend="triton")).skipped:
+        raise AssertionError(handle.report())
+    return model
+
+
+def _liger_twin(model: Any) -> Any:
+    """With Liger's norms and feed-forward layers. What Liger changes for all models is put back."""
+    import liger_kernel.transformers as liger
+
+    apply = getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")
+    with mock.patch.dict(vars(sys.modules[type(model).__module__])):
+        apply(model=(twin := steps.twin(model)), fused_linear_cross_entropy=False)
+    return twin
+
+
+def _beside_liger(model: Any, train: Callable[[Any], steps.Step]) -> dict[str, steps.Step]:
+    from liger_kernel.transformers import liger_rotary_pos_emb
+
+    rotating = mock.patch.object(sys.modules[type(model).__module__], "apply_rotary_pos_emb", liger_rotary_pos_emb)
+    mixed = _liger_twin(model)
+    for layer in mixed.layers:  # The QK-norms get their own code back, for the patch to fuse.
+        del layer.self_attn.q_norm.forward, layer.self_attn.k_norm.forward
+    return {"Liger": rotating(train(_liger_twin(model))), "Liger, patched": train(_patched(mixed))}
+
+
+def transformers_training(
+    family: str, batch: int, length: int, compiled: bool = False, liger: bool = False
+) -> list[Contender]:
     tokens, positions = _tokens(batch, length), torch.arange(length, device=_DEVICE).expand(batch, -1)
     if family == "qwen3-vl":
         positions = torch.stack([positions, positions // 8, positions // 15])
@@ -91,27 +81,64 @@ def transformers_training(family: str, batch: int, length: int, compiled: bool =
         logits = hidden.flatten(0, 1) @ model.embed_tokens.weight.T
         return torch.nn.functional.cross_entropy(logits.float(), tokens.roll(-1, 1).flatten())
 
-    if compiled:
-        torch.compiler.reset()
-    # Two functions, so that neither model's call first fails the other's guards.
-    losses = (lambda model: loss(model)), (lambda model: loss(model))
-    pairs = zip(_both(family), losses, strict=True)
-    return _pair(*(_training_step(model, torch.compile(each, disable=not compiled)) for model, each in pairs))
+    def train(model: Any) -> steps.Step:
+        return steps.training(model, loss, compiled)
+
+    model = _model(family)
+    both = {"unpatched": train(model), "patched": train(_patched(steps.twin(model)))}
+    return steps.compared(both | (_beside_liger(model, train) if liger else {}))
 
 
-def transformers_decoding(family: str, batch: int, length: int) -> list[Contender]:
+def transformers_decoding(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
+    """Compiled, it has a static cache and a CUDA graph, as in `generate`."""
+    from transformers import DynamicCache, StaticCache
+
     prompt, token = _tokens(batch, length), _tokens(batch, 1)
 
+    def forward(model: Any, cache: Any) -> torch.Tensor:
+        return model(token, past_key_values=cache, use_cache=True).last_hidden_state
+
     @torch.no_grad()
-    def prepare(model: Any) -> Callable[[], torch.Tensor]:
-        cache = model.eval()(prompt, use_cache=True).past_key_values
+    def prepare(model: Any) -> steps.Step:
+        cache: Any = StaticCache(model.config, length + 64) if compiled else DynamicCache()
+        model(prompt, past_key_values=cache, use_cache=True)
+        run = steps.compiled_apart(forward, mode="reduce-overhead") if compiled else forward
 
         @torch.no_grad()
         def step() -> torch.Tensor:
-            hidden = model(token, past_key_values=cache, use_cache=True).last_hidden_state
-            cache.crop(-1)
+            hidden = run(model, cache)
+            for layer in cache.layers:  # The next step decodes the same token.
+                layer.cumulative_length.fill_(length) if compiled else layer.crop(-1)
             return hidden
 
         return step
 
-    return _pair(*map(prepare, _both(family)))
+    model = _model(family).eval()
+    return steps.compared({"unpatched": prepare(model), "patched": prepare(_patched(steps.twin(model)))})
+
+
+def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: bool = False) -> list[Contender]:
+    """With `qk_norm`, the patched model has `fused_single_qkv_rope`, and so has one on Megatron's own kernel."""
+    from megatron.core.transformer import attention
+
+    _until_exit.close()
+    _until_exit.enter_context(megatron_gpt.one_rank())
+    torch.compiler.reset()
+    options: dict[str, Any] = {"bf16": True, "params_dtype": torch.bfloat16, "gradient_accumulation_fusion": False}
+    options |= {"qk_layernorm": True, "normalization": "RMSNorm"} if qk_norm else {}
+    model: Any = megatron_gpt.build(length, _VOCABULARY, "rope", num_layers=_LAYERS, **_MEGATRON, **options)
+    tokens, positions = _tokens(batch, length), torch.arange(length, device=_DEVICE).expand(batch, -1)
+    model.to(_DEVICE, torch.bfloat16)
+
+    def loss(model: Any) -> torch.Tensor:
+        return megatron_gpt.loss(model, tokens, positions)
+
+    def train(fused: bool) -> steps.Step:
+        return mock.patch.object(model.config, "fused_single_qkv_rope", fused)(steps.training(model, loss, compiled))
+
+    # Undoing the patch searches every module, which is too slow for a timed step.
+    names = "apply_rotary_pos_emb", "fused_qkv_qknorm_rope"
+    unpatched = mock.patch.multiple(attention, **{name: getattr(attention, name) for name in names})
+    _until_exit.enter_context(megatron.patch(backend="triton"))
+    both = {"unpatched": unpatched(train(False)), "patched": train(qk_norm)}
+    return steps.compared(both | ({"Megatron's kernel": unpatched(train(True))} if qk_norm else {}))

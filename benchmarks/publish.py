@@ -15,7 +15,7 @@ _START, _END = "<!-- generated -->\n", "<!-- end -->\n"
 
 
 def _replace_tables(run: dict[str, Any], newer: dict[str, Any]) -> None:
-    if newer["versions"] != run["versions"]:
+    if not newer["versions"].items() <= run["versions"].items():
         sys.exit(f"the stored tables are from {run['versions']}; replace all of {_STORED} to change a version")
     tables = report.by_table(run["rows"]) | report.by_table([row | {"gpu": newer["gpu"]} for row in newer["rows"]])
     run["rows"] = [row for rows in tables.values() for row in rows]

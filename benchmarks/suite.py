@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import attention, contenders, mhc, mla, models, projection, qkv, serving, sweep, timer
+from benchmarks import attention, contenders, diffusion, mhc, mla, models, projection, qkv, serving, sweep, timer
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
+DIFFUSION = "Diffusion step"  # the table that needs diffusers
 _CASES = ("llama-3.1", "llama-adjacent", "qwen3.5-vl")
 
 
@@ -36,8 +37,17 @@ def _packed(name: str, sequences: int) -> Benchmark:
     return Benchmark("Packed", f"qwen3.5-vl, {name}", _on("qwen3.5-vl", contenders.packed, sequences, 1.10))
 
 
-def _step(name: str, build: Callable[..., list[Contender]], *arguments: Any, burst: int = 2) -> Benchmark:
-    return Benchmark("Model step", name, partial(build, *arguments), partial(timer.wall_times, burst=burst))
+def _step(name: str, build: Any, *arguments: Any, table: str = "Model step", burst: int = 2, **more: Any) -> Benchmark:
+    """A step is long, so it gets half the rounds."""
+
+    def clock(calls: Sequence[Callable[[], Any]], repeats: int) -> list[timer.Timing]:
+        return timer.wall_times(calls, max(2, repeats // 2), burst)
+
+    return Benchmark(table, name, partial(build, *arguments, **more), clock)
+
+
+def _both_modes(name: str, *arguments: Any, **more: Any) -> list[Benchmark]:
+    return [_step(name, *arguments, **more), _step(f"{name}, compiled", *arguments, compiled=True, **more)]
 
 
 def _rested(calls: Sequence[Callable[[], Any]], repeats: int) -> list[timer.Timing]:
@@ -165,11 +175,18 @@ SUITE = (
     ),
     _step("Llama training", models.transformers_training, "llama", 4, 2048),
     _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
-    _step("Qwen3 training", models.transformers_training, "qwen3", 4, 2048),
+    *_both_modes("Qwen3 training", models.transformers_training, "qwen3", 4, 2048, liger=True),
+    *_both_modes("Qwen3-MoE training", models.transformers_training, "qwen3-moe", 4, 2048, liger=True),
     _step("Qwen3-0.6B training, compiled", models.transformers_training, "qwen3-0.6b", 4, 2048, True),
-    _step("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
-    _step("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
+    *_both_modes("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
+    *_both_modes("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),
     _step("Megatron GPT training", models.megatron_training, 8, 1024),
+    *_both_modes("Megatron GPT with QK-norm", models.megatron_training, 8, 1024, qk_norm=True),
+    *(
+        each
+        for name, family in (("FLUX.1", "flux"), ("Qwen-Image", "qwen"), ("Wan 2.2 5B", "wan"))
+        for each in _both_modes(name, diffusion.step, family, table=DIFFUSION)
+    ),
     Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
     Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
     Benchmark("mHC", "16 tokens of 4 x 4096", partial(mhc.block, 16, 4096, (None, None)), memory=True),

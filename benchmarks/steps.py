@@ -1,0 +1,49 @@
+"""What the benchmarks of whole steps share. Their models have real widths, few layers and random weights."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.workload import Contender
+
+Step = Callable[[], torch.Tensor]
+_TOLERANCE = 0.05  # of the result's norm, for bfloat16 rounding through the layers
+
+
+def twin(model: Any) -> Any:
+    """A copy that can be patched by itself, but has the same weights in the same memory."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def compared(steps: dict[str, Step], target: float = 1.0) -> list[Contender]:
+    """Each is checked against the "unpatched" step, and `target` is for the "patched" one."""
+    wanted = steps["unpatched"]().float()
+
+    def check(result: torch.Tensor) -> None:
+        if not (error := float((result.float() - wanted).norm() / wanted.norm())) <= _TOLERANCE:
+            raise AssertionError(f"the patched model's result differs by {error:.3g} of its norm")
+
+    return [Contender(name, step, check, target if name == "patched" else None) for name, step in steps.items()]
+
+
+def training(model: torch.nn.Module, loss: Callable[[Any], torch.Tensor], compiled: bool) -> Step:
+    """It returns the first layer's gradient, which has passed every rotation. The weights do not move."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
+    first = next(weight for name, weight in model.named_parameters() if "q_proj" in name or "linear_qkv" in name)
+    loss = compiled_apart(loss) if compiled else loss
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+        return first.grad
+
+    return step
+
+
+def compiled_apart(function: Any, **options: Any) -> Any:
+    """Dynamo keeps its results with a function's code. In a copy, no call first fails another contender's guards."""
+    own = type(function)(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    return torch.compile(own, dynamic=False, **options)
