@@ -31,7 +31,7 @@ def rotation_key(spec: RopeSpec | Tables, inverse: bool) -> str:
 
 def check_module_spec(spec: RopeSpec) -> None:
     if isinstance(spec, Tables):
-        raise TypeError("this module holds no arrays, so spec must be a RopeSpec; with Tables, call apply")
+        raise TypeError("a module keeps no tables, so spec must be a RopeSpec; pass Tables to apply or qkv.project")
     rotation_key(spec, inverse=False)
 
 

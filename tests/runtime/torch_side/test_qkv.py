@@ -120,7 +120,7 @@ def test_a_complex_table_is_read_where_it_lies():
 
 
 def test_the_module_refuses_tables():
-    with pytest.raises(TypeError, match="holds no arrays"):
+    with pytest.raises(TypeError, match="keeps no tables"):
         torch_rope.nn.RotaryEmbedding(Tables(tensor(5, 8), tensor(5, 8), rotary_dim=16))
 
 

@@ -76,7 +76,7 @@ class Write(Op[Unwritten]):
 
     @property
     def _across_heads(self) -> bool:
-        return bool(self.norm) and self.norm[2]
+        return self._options is not None and self._options.across_heads
 
     def operands(self, tensors: Sequence[Any]) -> Unwritten:
         rest = iter(tensors)
