@@ -75,14 +75,21 @@ def _detached(row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gain(
-    weight: tl.tensor, ADJACENT: tl.constexpr, CENTRED: tl.constexpr, TILE: tl.constexpr, FORM: tl.constexpr
+    weight: tl.tensor,
+    ADJACENT: tl.constexpr,
+    CENTRED: tl.constexpr,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+    BY_EVERY_HEAD: tl.constexpr = False,
 ) -> tl.tuple:
-    """`weight` may be None."""
+    """`weight` may be None. Loaded `BY_EVERY_HEAD`, it skips shared memory, which would hold up later loads."""
     gain = 1.0, 1.0, 1.0
     if weight is not None:
+        if BY_EVERY_HEAD:
+            weight += tl.full([FORM.block_tokens, TILE.block_heads, 1], 0, tl.int32)
         heads, live = like_weight(weight, TILE, FORM)
         u, v, kept = load(heads, live, ADJACENT, TILE, FORM)
-        if not FORM.across_heads:
+        if not (FORM.across_heads or BY_EVERY_HEAD):
             u, v, kept = _detached(u), _detached(v), _detached(kept)
         gain = _plus((u, v, kept), gain) if CENTRED else (u, v, kept)
     return gain

@@ -75,10 +75,12 @@ def _write_block(
     place, is_past = paging.locate(slots, at)
     if MEMBER > 0:
         divisor = paging.divisor(scales[MEMBER - 1], head, TILE.heads)
+    if STEPS.normalises[MEMBER]:
+        gains = rms_norm.gain(weight, FORM.reads_adjacent, STEPS.centred, TILE, FORM, BY_EVERY_HEAD=True)
     if TILE.rotates:
         factors = angles.per_head(by, at, FORM)
     if STEPS.normalises[MEMBER]:
-        x = rms_norm.forward(x, rms_norm.gain(weight, FORM.reads_adjacent, STEPS.centred, TILE, FORM), eps, TILE, FORM)
+        x = rms_norm.forward(x, gains, eps, TILE, FORM)
     if TILE.rotates:
         u, v = rotate.rotate_pairs(x[0], x[1], factors)
         x = u, v, x[2]
