@@ -55,7 +55,8 @@ def _layer(config: Any, mesh: jax.sharding.Mesh, shape: tuple[int, ...]) -> Any:
         dtype=config.dtype,
         weight_dtype=config.weight_dtype,
         use_qk_norm=config.use_qk_norm,
-        query_pre_attn_scalar=config.head_dim**-0.5,
+        # As in its Qwen3 and OLMo 3. Its Llama has the scale in the weights.
+        query_pre_attn_scalar=config.head_dim**-0.5 if config.use_qk_norm else None,
         rngs=nnx.Rngs(0),
     )
 

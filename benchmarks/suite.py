@@ -176,7 +176,9 @@ SUITE = (
     _step("Llama training", models.transformers_training, "llama", 4, 2048),
     _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
     *_both_modes("Qwen3 training", models.transformers_training, "qwen3", 4, 2048, liger=True),
-    *_both_modes("Qwen3-MoE training", models.transformers_training, "qwen3-moe", 4, 2048, liger=True),
+    _step("Qwen3-MoE training", models.transformers_training, "qwen3-moe", 4, 2048, liger=True),
+    # Liger's experts break the graph, and take many minutes to compile and tune.
+    _step("Qwen3-MoE training, compiled", models.transformers_training, "qwen3-moe", 4, 2048, True),
     _step("Qwen3-0.6B training, compiled", models.transformers_training, "qwen3-0.6b", 4, 2048, True),
     *_both_modes("Qwen3 decoding", models.transformers_decoding, "qwen3", 16, 512, burst=20),
     *_both_modes("Llama decoding", models.transformers_decoding, "llama", 16, 512, burst=20),

@@ -11,8 +11,8 @@ from torch_rope._device.tiling import Form, Tile, Tuning, choose_form, power_abo
 from torch_rope._ops.qk_norm import config as norm_config
 from torch_rope._runtime.sources import Sources
 
-# While every block has a processor to itself, the shortest block is the fastest.
-FEW_TOKENS = Tuning(block_bytes=1024, max_kept=MAX_WIDTH)
+# While every block has a processor to itself, the least work for each thread is the fastest.
+FEW_TOKENS = Tuning(block_bytes=2048, warps=2, max_kept=MAX_WIDTH)
 MOST_BYTES_OF_FEW = 2**20
 SHIFT = Tuning()
 
