@@ -1,6 +1,7 @@
 """One launch for several members, each with blocks of its own."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +17,25 @@ _PROGRAMS_PER_TURN = 32  # of the smallest job. Rounding the others' shares up t
 
 
 class Job(NamedTuple):
-    body: Callable[..., None]  # of a program's number, and the references of `operands` and then of `outs`
+    body: Callable[..., Any]  # of a program's number, and the references of `operands` and then of `outs`
     programs: int
     operands: tuple[Any, ...]
     outs: Sequence[tuple[Sequence[int], Any]]  # shapes and dtypes
+
+
+def together(jobs: Sequence[Job]) -> Job:
+    """Of jobs with equally many programs, whose bodies return the step that stores. All their loads then overlap."""
+
+    def body(number: Any, operands: Any, *outs: Any) -> None:
+        rest = iter(outs)
+        stores = [
+            job.body(number, *refs, *itertools.islice(rest, len(job.outs)))
+            for job, refs in zip(jobs, operands, strict=True)
+        ]
+        for store in stores:
+            store()
+
+    return Job(body, jobs[0].programs, ([job.operands for job in jobs],), [out for job in jobs for out in job.outs])
 
 
 def run(

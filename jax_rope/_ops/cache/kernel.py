@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -81,9 +82,11 @@ def write(
         _Member(given.v, given.weights[2], v_norm, still, False, v_cache, firsts[1], given.scales[1]),
     )
     sources, pool = _by_token(given.sources, given.slots.shape), Pool.of(given.k_cache.shape, cache_layout)
-    work = [_job(member, given.slots, sources, pool, cache_layout, interpret) for member in members]
-    q, k, _ = jobs.run("rope_cache_write", work, True, interpret)
-    return q[0].reshape(given.q.shape), k[0].reshape(given.k.shape) if return_key else None
+    first, *rest = [_job(member, given.slots, sources, pool, cache_layout, interpret) for member in members]
+    # A token's k or v alone is too few bytes for a program. With q too, a program needs too many registers.
+    groups = [[first], rest] if rest[0].programs == rest[1].programs else [[first], rest[:1], rest[1:]]
+    q, *k = itertools.chain(*jobs.run("rope_cache_write", [*map(jobs.together, groups)], True, interpret))
+    return q.reshape(given.q.shape), k[0].reshape(given.k.shape) if return_key else None
 
 
 def _job(member: _Member, slots: jax.Array, sources: Sources, pool: Pool, cache_layout: str, interpret: bool) -> Job:
@@ -99,7 +102,7 @@ def _job(member: _Member, slots: jax.Array, sources: Sources, pool: Pool, cache_
     )
     cut, read, written = heads.tiling, Pairs.read(rotation, width), Pairs.written(rotation, width)
 
-    def body(number: Any, x: Any, weight: Any, angles: Angles, slots: Any, cache: Any, scale: Any, *outs: Any) -> None:
+    def body(number: Any, x: Any, weight: Any, angles: Angles, slots: Any, cache: Any, scale: Any, *outs: Any) -> Any:
         block = Block(number, cut)
         parts, rows = heads.load(block.loader(x), read), _Rows(block, slots, pool, cache_layout)
         gains, factors = heads.gains(weight, read, bool(norm and norm.zero_centered)), heads.factors(angles, block)
@@ -110,12 +113,15 @@ def _job(member: _Member, slots: jax.Array, sources: Sources, pool: Pool, cache_
         parts = heads.rotate(times(heads.normalise(parts, norm.eps)[0], gains) if norm else parts, factors)
         if cache is None:
             parts = [part * jnp.where(rows.are_past, jnp.float32(jnp.nan), jnp.float32(1)) for part in parts]
-        for out in outs:
-            block.store(out, heads.pieces(parts, written, out.dtype))
-        if scale is not None:
-            parts = list(map(paging.divided, parts, map(paging.divisor, scales)))
-        if cache is not None:
-            pl.when(rows.exist)(lambda: rows.store(cache, heads.pieces(parts, written, jnp.float32), member.first))
+        kept = parts if scale is None else list(map(paging.divided, parts, map(paging.divisor, scales)))
+
+        def store() -> None:
+            for out in outs:
+                block.store(out, heads.pieces(parts, written, out.dtype))
+            if cache is not None:
+                pl.when(rows.exist)(lambda: rows.store(cache, heads.pieces(kept, written, jnp.float32), member.first))
+
+        return store
 
     weight = member.weight.reshape(-1, width) if across and member.weight is not None else member.weight
     by = angles.with_sources(merged_sources(sources, cut)) if rotation.pairs else None
