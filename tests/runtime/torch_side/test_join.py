@@ -2,11 +2,12 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_rope
-from shared_specs import QkNorm, RopeSpec
+from shared_specs import QkNorm, RopeSpec, Tables
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import count, tensor
 from torch_rope._runtime.launch import Launch
@@ -45,3 +46,19 @@ def test_a_repeated_launch_gets_the_addresses_of_the_first():
     with mock.patch.object(Launch, "__call__", compare):
         join(packed())
     assert compared == [True, True]
+
+
+def test_later_calls_like_the_first_follow_their_own_values_and_are_still_checked():
+    def call(seed, backend, v_heads=2):
+        streams = [[tensor(1, 3, heads, 16, seed=seed + at) for at, heads in enumerate((4, 2, 2))] for _ in range(2)]
+        streams[1][2] = streams[1][2][:, :, :v_heads]
+        norms = [QkNorm(tensor(16, seed=seed + at), None, eps=0.5 * (1 + at)) for at in range(2)]
+        tables = Tables.from_angles(tensor(3, 8, seed=seed), rotary_dim=16)
+        return torch_rope.qkv.join(
+            streams, [RopeSpec(16), tables], [count(3) + seed, None], norm=norms, backend=backend
+        )
+
+    for seed in range(4):
+        torch.testing.assert_close(call(seed, "triton"), call(seed, "torch"), atol=1e-5, rtol=1e-5)
+    with pytest.raises(ValueError, match="streams may differ only"):
+        call(0, "triton", v_heads=1)
