@@ -320,3 +320,20 @@ def test_norms_that_liger_took_are_fused_once_they_have_their_own_forward_back(q
     for layer in qwen.model.layers:
         del layer.self_attn.q_norm.forward, layer.self_attn.k_norm.forward
     assert patch(qwen).report().count("is fused with the rotation") == 4
+
+
+@pytest.mark.slow
+def test_a_small_compiled_step_without_gradients_keeps_the_models_own_code(qwen):
+    """In bfloat16 the two round differently, which tells them apart."""
+
+    def logits(forward):
+        return forward(IDS, use_cache=False).logits
+
+    stock = logits(qwen.bfloat16())
+    torch.compiler.reset()
+    with patch(qwen):
+        compiled = torch.compile(qwen, fullgraph=True, backend="eager")
+        assert not torch.equal(logits(compiled), stock)
+        with torch.no_grad():
+            assert torch.equal(logits(compiled), stock)
+            assert not torch.equal(logits(qwen), stock)

@@ -10,7 +10,7 @@ from torch_rope import Tables, rms_norm_apply
 from torch_rope._runtime import compat
 from torch_rope._runtime.repeats import repeatable
 from torch_rope.integrations.transformers._norm_probe import HUB_KERNEL, Norm
-from torch_rope.integrations.transformers._recipe import Recipe
+from torch_rope.integrations.transformers._recipe import Recipe, is_left_to_the_compiler
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -134,6 +134,8 @@ def fusing(recipe: Recipe, original: Callable[..., Any], backend: str) -> Callab
         return run(recipe, args, kwargs, backend)
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is Pending and is_left_to_the_compiler(args[0].x, backend):
+            return _call(unfused, Pending.resolved, args, kwargs)
         result = _call(fused, Pending.described, *recipe.signature.without_unused(args, kwargs))
         return _call(unfused, Pending.resolved, args, kwargs) if result is None else result
 

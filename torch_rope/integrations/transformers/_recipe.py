@@ -11,6 +11,7 @@ from torch_rope import Tables, apply
 from torch_rope._runtime.repeats import repeatable
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FEW_ELEMENTS = 2**20  # of q. So few take about as long as a launch.
 # The members, cos, sin, the layout, and the other arguments of `Tables`.
 _Call = tuple[list[torch.Tensor], torch.Tensor, torch.Tensor, str, dict[str, Any]]
 
@@ -85,6 +86,15 @@ class Maths:
         return 2 * width if self.entries == "pairs" else width
 
 
+def is_left_to_the_compiler(x: Any, backend: str) -> bool:
+    """In a compiled decode step, the compiler folds the rotation into the cache's write, which saves a launch."""
+    if not torch.compiler.is_dynamo_compiling() or backend != "auto":
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return isinstance(x, torch.Tensor) and not x.requires_grad and statically_known_true(x.numel() <= _FEW_ELEMENTS)
+
+
 @dataclass(frozen=True)
 class Recipe:
     signature: Signature
@@ -99,6 +109,8 @@ class Recipe:
             return self.run(args, kwargs, backend)
 
         def rotate(*args: Any, **kwargs: Any) -> Any:
+            if args and is_left_to_the_compiler(args[0], backend):
+                return original(*args, **kwargs)
             used, named = self.signature.without_unused(args, kwargs)
             result = on_kernel(*used, **named)
             return original(*args, **kwargs) if result is None else result
