@@ -25,7 +25,8 @@ def _flux(heads: int, shrink: int) -> _Case:
     """FLUX.1 at 1024 px. As in the whole model, there are two single blocks to each double one."""
     from diffusers import FluxTransformer2DModel
 
-    side, model = 64 // shrink, FluxTransformer2DModel(num_layers=2, num_single_layers=4, num_attention_heads=heads)
+    side, double = 64 // shrink, max(1, 6 // shrink)
+    model = FluxTransformer2DModel(num_layers=double, num_single_layers=2 * double, num_attention_heads=heads)
     ids = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side)).float()
     others = {"img_ids": ids, "txt_ids": torch.zeros(_TEXT // shrink, 3), "pooled_projections": torch.randn(1, 768)}
     return model, _inputs((side * side, 64), (_TEXT // shrink, 4096)) | others
@@ -35,7 +36,8 @@ def _qwen(heads: int, shrink: int) -> _Case:
     """Qwen-Image at 1024 px."""
     from diffusers import QwenImageTransformer2DModel
 
-    side, model = 64 // shrink, QwenImageTransformer2DModel(num_layers=4, num_attention_heads=heads)
+    side, layers = 64 // shrink, max(2, 12 // shrink)
+    model = QwenImageTransformer2DModel(num_layers=layers, num_attention_heads=heads)
     return model, _inputs((side * side, 64), (_TEXT // shrink, 3584)) | {"img_shapes": [[(1, side, side)]]}
 
 

@@ -43,8 +43,8 @@ def _model(family: str) -> Any:
         return AutoModel.from_config(AutoConfig.for_model(kind, **common | sizes), dtype=torch.bfloat16)
 
 
-def _patched(model: Any) -> Any:
-    if (handle := transformers.patch(model, backend="triton")).skipped:
+def _patched(model: Any, backend: str = "triton") -> Any:
+    if (handle := transformers.patch(model, backend=backend)).skipped:
         raise AssertionError(handle.report())
     return model
 
@@ -90,7 +90,7 @@ def transformers_training(
 
 
 def transformers_decoding(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
-    """Compiled, it has a static cache and a CUDA graph, as in `generate`."""
+    """Compiled, it has a static cache and a CUDA graph, as in `generate`, and the patch has its default backend."""
     from transformers import DynamicCache, StaticCache
 
     prompt, token = _tokens(batch, length), _tokens(batch, 1)
@@ -114,11 +114,13 @@ def transformers_decoding(family: str, batch: int, length: int, compiled: bool =
         return step
 
     model = _model(family).eval()
-    return steps.compared({"unpatched": prepare(model), "patched": prepare(_patched(steps.twin(model)))})
+    patched = _patched(steps.twin(model), "auto" if compiled else "triton")
+    return steps.compared({"unpatched": prepare(model), "patched": prepare(patched)}, 1.01 if compiled else 1.0)
 
 
 def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: bool = False) -> list[Contender]:
     """With `qk_norm`, the patched model has `fused_single_qkv_rope`, and so has one on Megatron's own kernel."""
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import attention
 
     _until_exit.close()
@@ -129,6 +131,8 @@ def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: 
     model: Any = megatron_gpt.build(length, _VOCABULARY, "rope", num_layers=_LAYERS, **_MEGATRON, **options)
     tokens, positions = _tokens(batch, length), torch.arange(length, device=_DEVICE).expand(batch, -1)
     model.to(_DEVICE, torch.bfloat16)
+    if compiled:  # Dynamo deadlocks in Megatron's switch of random generators, which only dropout needs.
+        _until_exit.enter_context(mock.patch.object(CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()))
 
     def loss(model: Any) -> torch.Tensor:
         return megatron_gpt.loss(model, tokens, positions)
@@ -141,4 +145,6 @@ def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: 
     unpatched = mock.patch.multiple(attention, **{name: getattr(attention, name) for name in names})
     _until_exit.enter_context(megatron.patch(backend="triton"))
     both = {"unpatched": unpatched(train(False)), "patched": train(qk_norm)}
-    return steps.compared(both | ({"Megatron's kernel": unpatched(train(True))} if qk_norm else {}))
+    if qk_norm and not compiled:  # Inductor cannot compile its backward pass.
+        both["Megatron's kernel"] = unpatched(train(True))
+    return steps.compared(both)

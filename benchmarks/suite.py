@@ -37,12 +37,15 @@ def _packed(name: str, sequences: int) -> Benchmark:
     return Benchmark("Packed", f"qwen3.5-vl, {name}", _on("qwen3.5-vl", contenders.packed, sequences, 1.10))
 
 
-def _step(name: str, build: Any, *arguments: Any, table: str = "Model step", burst: int = 2, **more: Any) -> Benchmark:
-    """A step is long, so it gets half the rounds."""
+def _long_steps(calls: Sequence[Callable[[], Any]], repeats: int) -> list[timer.Timing]:
+    """A training step is steady, so half the rounds will do."""
+    return timer.wall_times(calls, max(2, repeats // 2), burst=2)
 
-    def clock(calls: Sequence[Callable[[], Any]], repeats: int) -> list[timer.Timing]:
-        return timer.wall_times(calls, max(2, repeats // 2), burst)
 
+def _step(
+    name: str, build: Any, *arguments: Any, table: str = "Model step", burst: int | None = None, **more: Any
+) -> Benchmark:
+    clock = _long_steps if burst is None else partial(timer.wall_times, burst=burst)
     return Benchmark(table, name, partial(build, *arguments, **more), clock)
 
 
@@ -187,7 +190,7 @@ SUITE = (
     *(
         each
         for name, family in (("FLUX.1", "flux"), ("Qwen-Image", "qwen"), ("Wan 2.2 5B", "wan"))
-        for each in _both_modes(name, diffusion.step, family, table=DIFFUSION)
+        for each in _both_modes(name, diffusion.step, family, table=DIFFUSION, burst=2)
     ),
     Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
     Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),
