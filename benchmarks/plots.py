@@ -23,6 +23,15 @@ _HEADLINES = {
     "QK-norm, backward": "The same,\nbackward",
     "split_kv, forward": "MLA split",
 }
+_STEPS = {
+    "Qwen3 training": "transformers: Qwen3, training",
+    "Qwen3-MoE training": "transformers: Qwen3-MoE, training",
+    "Qwen3 decoding": "transformers: Qwen3, decoding",
+    "Megatron GPT with QK-norm": "Megatron-Core: GPT, training",
+    "FLUX.1": "diffusers: FLUX.1",
+    "Qwen-Image": "diffusers: Qwen-Image",
+    "Wan 2.2 5B": "diffusers: Wan 2.2",
+}
 _Rows = Sequence[dict[str, Any]]
 
 
@@ -65,9 +74,27 @@ def _dots(rows: _Rows, title: str) -> Figure:
     return figure
 
 
+def _gains(rows: _Rows, title: str) -> Figure:
+    figure = Figure((8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    saved = {row["benchmark"]: 100 * (1 - row["ratio"]) for row in rows if row["contender"] == "patched"}
+    for label, suffix, shift, colour in (("Eager", "", -0.2, "#0b5cad"), ("Compiled", ", compiled", 0.2, "#56b4e9")):
+        places, values = [at + shift for at in range(len(_STEPS))], [saved[name + suffix] for name in _STEPS]
+        axes.bar_label(axes.barh(places, values, 0.38, color=colour, label=label), fmt="%.1f%%", fontsize=8, padding=2)
+    axes.set_yticks(range(len(_STEPS)), _STEPS.values())
+    axes.set(title=title, xticks=[])
+    axes.margins(x=0.08)
+    axes.use_sticky_edges = False
+    axes.invert_yaxis()
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    axes.spines[:].set_visible(False)
+    return figure
+
+
 def write(run: dict[str, Any], folder: Path) -> None:
     sweep, mhc = ([row for row in run["rows"] if row["table"] == table] for table in ("Sweep", "mHC"))
     blocks = {row["benchmark"]: row["benchmark"] for row in mhc if row["benchmark"].startswith("8192")}
     save(_bars(run["rows"], _HEADLINES, f"bfloat16 on an {run['gpu']}; lower is better"), folder / "headline.svg")
+    save(_gains(run["rows"], f"Time that one line saves in each step, on an {run['gpu']}"), folder / "gains.svg")
     save(_dots(sweep, f"apply along each axis, on an {run['gpu']}"), folder / "sweep.svg")
     save(_bars(mhc, blocks, f"An mHC block, forward and backward, on an {run['gpu']}"), folder / "mhc.svg")

@@ -14,7 +14,7 @@ def tables(run: dict[str, Any]) -> str:
     parts = [f"{run['gpu']}; {versions}."]
     for title, rows in by_table(run["rows"]).items():
         gpu = rows[0].get("gpu", run["gpu"])
-        parts.append(_table(title if gpu == run["gpu"] else f"{title} ({gpu})", rows))
+        parts += f"### {title}", _table(title if gpu == run["gpu"] else f"{title} ({gpu})", rows)
     return "\n\n".join(parts) + "\n"
 
 
