@@ -24,7 +24,7 @@ from tests.integrations.transformers.test_norm_fusion import CHANGES, FUSED, HEA
 from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
 from torch_rope._runtime import entry
-from torch_rope.integrations.transformers import _probe, _rebinding, patch
+from torch_rope.integrations.transformers import _probe, _rebinding, _report, patch
 
 FIRST = "model.layers.0.self_attn"
 
@@ -196,6 +196,13 @@ def test_the_report_names_each_layer_and_norm(model):
         assert "'torch' backend (the kernel needs an NVIDIA GPU" in lines(handle)[0]
 
 
+@pytest.mark.parametrize("backend", ["auto", "triton", "torch"])
+def test_the_report_says_when_the_compiler_takes_the_kernels_place(model, backend):
+    with patch(model, backend=backend) as handle, mock.patch.object(_report.backends, "device_obstacle") as obstacle:
+        obstacle.return_value = None
+        assert ("small compiled step" in lines(handle)[0]) == (backend == "auto")
+
+
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_the_report_follows_a_norm_that_changes_later(model, change):
     with patch(model) as handle:
@@ -219,7 +226,7 @@ def test_the_report_gives_the_other_reasons(model, monkeypatch):
 
     monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", scaled)
     with patch(model) as handle:
-        assert lines(handle)[0].endswith("unless a call sets scale")
+        assert "unless a call sets scale" in lines(handle)[0]
     monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", lambda *args: original(*args))
     with pytest.warns(RuntimeWarning, match="patched nothing.*its parameters"), patch(model) as handle:
         assert lines(handle)[0].startswith("apply_rotary_pos_emb runs as before: its parameters")

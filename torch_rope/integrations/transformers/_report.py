@@ -12,6 +12,8 @@ from torch_rope.integrations.transformers._norm_fusion import Fusion
 from torch_rope.integrations.transformers._norm_probe import Norm
 from torch_rope.integrations.transformers._recipe import Recipe
 
+_WHEN_COMPILED = "; a small compiled step without gradients leaves it, and any norm before it, to the compiler"
+
 
 class Layer(NamedTuple):
     name: str
@@ -27,11 +29,13 @@ def describe(layers: Iterable[Layer], backend: str) -> Iterator[tuple[str, str]]
         if _rebinding.is_bypassed(layer.module):
             yield name, "its forward has since been replaced on the instance, which may bypass the patch"
         device = next((each.device for each in layer.module.parameters()), torch.get_default_device())
-        where = where_it_runs(backend, backends.PORTABLE, backends.device_obstacle(device, backend == backends.KERNEL))
+        obstacle = backends.device_obstacle(device, backend == backends.KERNEL)
+        where = where_it_runs(backend, backends.PORTABLE, obstacle)
+        but = _WHEN_COMPILED if backend == "auto" and obstacle is None else ""
         for label, recipe in layer.rotary.items():
             options = " or ".join(recipe.signature.options())
             unless = f", unless a call sets {options}" if options else ""
-            yield name, f"{label.rpartition('.')[2]} {where}{unless}"
+            yield name, f"{label.rpartition('.')[2]} {where}{unless}{but}"
         for label, reason in layer.left.items():
             yield name, f"{label.rpartition('.')[2]} runs as before: {reason}"
         for attribute, _ in layer.module.named_children():
