@@ -184,6 +184,18 @@ def test_results_and_gradients_are_those_of_a_copy(name, call):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("width", "pairing"), [(12, "half"), (20, "adjacent"), (24, "half")])
+def test_a_head_cut_from_a_wider_row_is_loaded_in_aligned_vectors(width, pairing):
+    def run(row, backend):
+        x, spec = row[..., 8 : 8 + width], RopeSpec(width, pairing=pairing)
+        return [call(x, *gain, spec, POSITIONS, backend=backend) for call, *gain in calls]
+
+    calls, row = [[jax_rope.apply], [jax_rope.rms_norm_apply, None]], jnp.asarray(noise(2, 5, 3, 56), jnp.bfloat16)
+    found, wanted = (jax.jit(run, static_argnums=1)(row, backend) for backend in ("pallas", "xla"))
+    np.testing.assert_allclose(np.float32(found), np.float32(wanted), rtol=2**-7, atol=1e-5)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("call", [rotate, normalise])
 def test_the_compiled_program_has_no_slice(call):
     compiled = jax.jit(lambda qkv: call(qkv[:, :, 6:9], "pallas")).lower(QKV).compile()
