@@ -120,10 +120,11 @@ def check(devices, mode, name, backend, real_collectives=True):
     def call(a, b, positions):
         return operation.call(a, b, positions, backend)
 
+    tokens = P(*operation.specs[0][:2])
     if mode == "shard_map":
-        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, TOKENS), out_specs=operation.out_spec)
+        call = jax.shard_map(call, mesh=mesh, in_specs=(*operation.specs, tokens), out_specs=operation.out_spec)
     placed = [meshes.place(mesh, *pair) for pair in zip(operation.arrays(), operation.specs, strict=True)]
-    placed.append(meshes.place(mesh, POSITIONS, TOKENS))
+    placed.append(meshes.place(mesh, POSITIONS, tokens))
     jax.clear_caches()
     with jax.set_mesh(mesh), meshes.kernel_shapes() as shapes:
         assert not meshes.collectives(jax.jit(call).lower(*placed).compile())
