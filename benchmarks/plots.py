@@ -83,7 +83,8 @@ def _gains(rows: _Rows, title: str) -> Figure:
         axes.bar_label(axes.barh(places, values, 0.38, color=colour, label=label), fmt="%.1f%%", fontsize=8, padding=2)
     axes.set_yticks(range(len(_STEPS)), _STEPS.values())
     axes.set(title=title, xticks=[])
-    axes.margins(x=0.08)
+    axes.tick_params(left=False)
+    axes.margins(x=0.1)
     axes.use_sticky_edges = False
     axes.invert_yaxis()
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
