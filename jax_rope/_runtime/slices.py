@@ -72,10 +72,8 @@ def source(value: Any) -> tuple[Any, Sliced | None]:
         if size < total * _LEAST_SHARE or heads * width % size:
             continue
         if first % width == size % width == total % width == 0:
-            shape, cut = (
-                (heads * total // size, width),
-                Sliced(None, Window(*(n // width for n in (first, size, total)))),
-            )
+            window = Window(first // width, size // width, total // width)
+            shape, cut = (heads // window.size * window.total, width), Sliced(None, window)
         elif size == width and first % _VECTOR == total % _VECTOR == 0:  # such as MLA's latent, beside its `k_rope`
             shape, cut = (heads, total), Sliced(None, Window(0, 1, 1), range(first, first + size))
         else:
