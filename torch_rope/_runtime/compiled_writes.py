@@ -16,8 +16,21 @@ from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, decode, flatten, 
 
 
 def can_record(op: Op[Any], given: Any) -> bool:
-    bases = map(compat.compiled_base, overwritten(op, given))
-    return all(base is not None and _is_dense(base) for base in bases)
+    pairs = [(x, compat.compiled_base(x)) for x in overwritten(op, given)]
+    return all(base is not None and _is_dense(base) and _offset(x, base) is not None for x, base in pairs)
+
+
+def _offset(x: torch.Tensor, base: torch.Tensor) -> Any:
+    """In whole strides of `base`, or None. Inductor would read a view's own symbolic offset from a copy, and get 0."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if isinstance(offset := x.storage_offset(), int):
+        return offset
+    (rest,), steps, found = compat.examples([offset]), compat.examples(base.stride()), 0
+    for dim in sorted((dim for dim, step in enumerate(steps) if step), key=lambda dim: -steps[dim]):
+        count, rest = divmod(rest, steps[dim])
+        found += count * base.stride(dim)
+    return found if statically_known_true(found == offset) else None
 
 
 def _is_dense(base: torch.Tensor) -> bool:
@@ -32,7 +45,7 @@ def record(op: Op[Any], given: Any) -> Tensors:
     views = []
     for x in targets:
         base = bases.setdefault(storage := compat.compiled_storage(x), compat.compiled_base(x))
-        views += [list(bases).index(storage), x.ndim, x.storage_offset(), *x.shape, *x.stride(), *base.stride()]
+        views += [list(bases).index(storage), x.ndim, _offset(x, base), *x.shape, *x.stride(), *base.stride()]
     torch.ops.rope_kernels._overwrite([*bases.values()], views, flatten(given)[len(targets) :], outs, op.text)
     torch.autograd.graph.increment_version(targets)
     return outs
