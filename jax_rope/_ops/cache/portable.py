@@ -46,8 +46,9 @@ def shift(
 
 
 def _encoded(x: jax.Array, scale: jax.Array | None, cache: jax.Array) -> jax.Array:
-    scaled = x if scale is None else paging.divided(x.astype(jnp.float32), paging.divisor(scale)[:, None])
-    return paging.narrowed(scaled, cache.dtype)
+    if scale is not None:
+        x = paging.divided(x.astype(jnp.float32), jnp.broadcast_to(paging.divisor(scale)[:, None], x.shape))
+    return paging.narrowed(x, cache.dtype)
 
 
 def _index(slots: jax.Array, pool: Pool, cache_layout: str) -> tuple[Any, ...]:
