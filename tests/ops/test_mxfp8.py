@@ -108,6 +108,7 @@ def test_bad_arguments(backend, shape, dtype, options, error, message):
 
 
 @pytest.mark.jax
+@pytest.mark.mosaic  # An older JAX has no such product on a CPU.
 def test_scaled_matmul_reads_the_scales_as_a_view():
     import jax
 

@@ -59,7 +59,7 @@ def calls():
 def test_each_kind_of_function_on_the_kernel(family):
     outcome = sweep.sweep(family, backend="triton", device=DEVICE)
     assert outcome.patched, outcome
-    assert outcome.fuses_norm == (family in ("qwen3_5", "gemma4"))
+    assert outcome.fuses_norm == (family in ("qwen3_5", "deepseek_v4", "gemma4"))
     assert outcome.change <= sweep.TOLERANCE
 
 

@@ -146,6 +146,7 @@ def test_every_kernel_lowers_for_each_gpu(capability):
         return call.both_ways(Jax("pallas"), arrays, lambda out, _: out)
 
     wide = launches.rotation(RopeSpec(72), [(None, 9, 8192)], "float32"), 4096
+    parts = [rows for name, rows in sanitize.PARTS.items() if capability == 90 or name != "product"]  # Hopper's alone
     jax.clear_caches()
     with (
         mock.patch.object(utils, "_infer_arch", return_value=divmod(capability, 10)),
@@ -153,14 +154,15 @@ def test_every_kernel_lowers_for_each_gpu(capability):
         sanitize.recording("jax") as names,
         strictly(),
     ):
-        for call, tokens in (*itertools.chain(*sanitize.PARTS.values()), wide):
+        for call, tokens in (*itertools.chain(*parts), wide):
             shapes = [[size or tokens for size in each.shape] for each in call.operands]
             arrays = [
                 jax.ShapeDtypeStruct(shape, each.dtype) for shape, each in zip(shapes, call.operands, strict=True)
             ]
             lower_for_cuda(functools.partial(both_ways, call), *arrays)
     jax.clear_caches()
-    assert names == sanitize.kernels_in_source("jax")
+    missing = sanitize.kernels_in_source("jax") - names
+    assert missing == (set() if capability == 90 else {"rope_project_q", "rope_project_qkv"})
 
 
 def test_a_symbolic_size_is_not_taken_for_a_variable():
