@@ -225,8 +225,8 @@ def test_the_report_gives_the_other_reasons(model, monkeypatch):
         return original(q * scale, k, cos, sin)
 
     monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", scaled)
-    with patch(model) as handle:
-        assert "unless a call sets scale" in lines(handle)[0]
+    with patch(model, backend="torch") as handle:
+        assert lines(handle)[0].endswith("unless a call sets scale")
     monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", lambda *args: original(*args))
     with pytest.warns(RuntimeWarning, match="patched nothing.*its parameters"), patch(model) as handle:
         assert lines(handle)[0].startswith("apply_rotary_pos_emb runs as before: its parameters")
