@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.passes import within
 from benchmarks.workload import Contender
 
 Step = Callable[[], torch.Tensor]
@@ -19,11 +20,10 @@ def twin(model: Any) -> Any:
 
 def compared(steps: dict[str, Step], target: float = 1.0) -> list[Contender]:
     """Each is checked against the "unpatched" step, and `target` is for the "patched" one."""
-    wanted = steps["unpatched"]().float()
+    near = within([steps["unpatched"]().float()], _TOLERANCE)
 
     def check(result: torch.Tensor) -> None:
-        if not (error := float((result.float() - wanted).norm() / wanted.norm())) <= _TOLERANCE:
-            raise AssertionError(f"the patched model's result differs by {error:.3g} of its norm")
+        near([result])
 
     return [Contender(name, step, check, target if name == "patched" else None) for name, step in steps.items()]
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import re
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,7 +41,7 @@ _PALLAS = [
 
 def _triton(work: Workload, tuning: TritonTuning, inplace: bool) -> Callable[[], Any]:
     """Each variant keeps its plan in caches of its own."""
-    plans = OrderedDict[Any, Any]()
+    plans = dict[Any, Any]()
     xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
 
     @mock.patch.multiple(triton_config, BY_TOKEN=tuning, BY_HEAD=tuning)
