@@ -38,19 +38,23 @@ _SHAPES = {
     "streams": (3, 2, 8),
     "mhc_weight": (8, 16),
 }
+CONSTANTS = ("table",)  # the float inputs that take no gradient
 
 
-def inputs():
+def exact_values(shapes):
     """Values that every float dtype holds exactly, by a formula that no release of NumPy can change."""
     values = {
         name: ((np.arange(np.prod(shape)) ** 2 * 37 + 11 * len(name)) % 255 - 127).reshape(shape) / np.float32(128)
-        for name, shape in _SHAPES.items()
+        for name, shape in shapes.items()
     }
-    values = {
+    return {
         name: value.astype(np.float16 if name in ("hidden", "projection") else np.float32)
         for name, value in values.items()
     }
-    return values | {"positions": np.int32([0, 77, 2**31 - 1]), "rows": np.int32([4, 0, 2])}
+
+
+def inputs():
+    return exact_values(_SHAPES) | {"positions": np.int32([0, 77, 2**31 - 1]), "rows": np.int32([4, 0, 2])}
 
 
 def every_operation(on, backend, given):

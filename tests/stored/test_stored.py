@@ -14,6 +14,7 @@ from tests.machine import DEVICE, run
 from tests.stored import contents
 
 FOLDERS = sorted(Path(__file__).parent.glob("v*"))
+PACKAGES = [pytest.param(f"{name}_rope", marks=getattr(pytest.mark, name)) for name in ("torch", "jax")]
 pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -28,10 +29,10 @@ def assert_as_stored(outs, folder, name):
         assert np.linalg.norm(out.astype(float) - want) <= tolerance * np.linalg.norm(want.astype(float))
 
 
-def tensors():
+def tensors(part=contents):
     import torch
 
-    return {name: torch.tensor(value, device=DEVICE) for name, value in contents.inputs().items()}
+    return {name: torch.tensor(value, device=DEVICE) for name, value in part.inputs().items()}
 
 
 def test_specs(folder):
@@ -44,9 +45,7 @@ def test_specs(folder):
         np.testing.assert_allclose(rotated, results["torch forward 0"], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "package", [pytest.param(f"{name}_rope", marks=getattr(pytest.mark, name)) for name in ("torch", "jax")]
-)
+@pytest.mark.parametrize("package", PACKAGES)
 def test_functions(folder, package):
     path = folder / f"{package}.pickle"
     assert pickle.loads(path.read_bytes()) == contents.functions(importlib.import_module(package))
@@ -92,14 +91,20 @@ def test_torch_programs(folder, name):
     assert_as_stored(program(folder / f"{name}.pt2")(tensors()), folder, f"torch {name}")
 
 
-@pytest.mark.torch
-def test_a_torch_program_still_trains(folder):
+def assert_trains(forward, part, folder, name):
     import torch
 
-    given = tensors()
-    variables = [each.requires_grad_() for name, each in given.items() if each.is_floating_point() and name != "table"]
-    outs = program(folder / "forward.pt2")(given)[:-1]
-    assert_as_stored(torch.autograd.grad(outs, variables, [out.detach() for out in outs]), folder, "torch backward")
+    given = tensors(part)
+    floats = [each for key, each in given.items() if each.is_floating_point() and key not in part.CONSTANTS]
+    variables = [each.requires_grad_() for each in floats]
+    outs = forward(given)
+    assert_as_stored(torch.autograd.grad(outs, variables, [out.detach() for out in outs]), folder, name)
+
+
+@pytest.mark.torch
+def test_a_torch_program_still_trains(folder):
+    forward = program(folder / "forward.pt2")
+    assert_trains(lambda given: forward(given)[:-1], contents, folder, "torch backward")
 
 
 @pytest.mark.jax
@@ -119,10 +124,13 @@ def test_nnx_modules_and_their_state(folder):
     np.testing.assert_array_equal(stored["mxfp8"].dequantize("columnwise"), wanted.dequantize("columnwise"))
 
 
+def jax_program(path):
+    import jax
+
+    return jax.jit(jax.export.deserialize(bytearray(gzip.decompress(path.read_bytes()))).call)
+
+
 @pytest.mark.jax
 @pytest.mark.mosaic
 def test_jax_export(folder):
-    import jax
-
-    exported = jax.export.deserialize(bytearray(gzip.decompress((folder / "export.jax.gz").read_bytes())))
-    assert_as_stored(jax.jit(exported.call)(contents.inputs()), folder, "jax export")
+    assert_as_stored(jax_program(folder / "export.jax.gz")(contents.inputs()), folder, "jax export")
