@@ -1,6 +1,7 @@
 """Uses the installed wheel where only the named framework is installed."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ for name in ("shared_specs", "torch_rope", "jax_rope"):
 importlib.import_module("_rope_kernels_plugins")
 
 package = importlib.import_module(f"{framework}_rope")
+assert package.__version__ == importlib.metadata.version("rope-kernels")
 importlib.import_module(f"{framework}_rope._ops.rotate.kernel")
 xp = importlib.import_module("torch" if framework == "torch" else "jax.numpy")
 out = package.apply(xp.asarray([[[1.0, 0.0]]]), package.RopeSpec(2), [257], layout="thd")

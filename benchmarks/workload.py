@@ -105,7 +105,7 @@ class Workload:
         tokens = torch.linspace(0, self.case.length - 1, _SAMPLED_TOKENS, device="cuda").long()
         spec = self.spec
         if backward:
-            spec = dataclasses.replace(spec, pairing="_to_".join(reversed(spec.pairing.split("_to_"))))
+            spec = dataclasses.replace(spec.inverted(), amplitude=spec.attention_factor)
 
         def sample(arrays: Sequence[Any]) -> list[Any]:
             tensors = (x.detach() if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in arrays)
@@ -122,7 +122,9 @@ class Workload:
             if self.source == "rows":
                 sampled[-1] = torch.arange(_SAMPLED_TOKENS)
             on_host = [each.cpu().numpy() for each in sampled]
-            wanted = self.rotate(reference, sample(self.xs), on_host, spec, inverse=backward)
+            if backward and self.source != "positions":  # The angles, or the sines, change sign.
+                on_host[self.source != "angles"] *= -1
+            wanted = self.rotate(reference, sample(self.xs), on_host, spec)
             for actual, want in zip(sample(outputs), wanted, strict=True):
                 if exact:
                     error = share_of_bound(actual, want, spec, _checks.dtype_name(self.xs[0]))

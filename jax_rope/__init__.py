@@ -24,6 +24,7 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
+from shared_specs import __version__ as __version__
 from shared_specs._exports import publish
 
 __all__ = [

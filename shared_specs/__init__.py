@@ -14,6 +14,7 @@ from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proporti
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 
+__version__ = "0.2.0"
 __all__ = [
     "INVALID_POSITION",
     "ContextParallel",

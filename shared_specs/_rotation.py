@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,6 +15,10 @@ INVALID_POSITION = -POSITION_LIMIT
 
 # Radians per position. The limit lets backends hold a frequency as a 64-bit multiple of 2**-40.
 FREQUENCY_LIMIT = 2.0**20
+
+# What becomes of the caller's tables before they rotate, beside being used as they are.
+UNDOING = "undo"  # They give the inverse of the matrix that they describe, whatever amplitude they hold.
+UNSCALED = "unit"  # Each cos and sin is divided by the length of the two, which leaves the turn alone.
 
 _TAU = Fraction("6.28318530717958647692528676655900576839433879875021164194988918")
 
@@ -42,9 +46,15 @@ def encode_tables(
     pairs: int,
     tables: int,
     adjoint: bool = False,
+    table_use: str = "",
 ) -> str:
     """The text form of a `Rotation` by the caller's tables, where counts stand in for the frequencies."""
-    return encode(inverse, pairing, placement, amplitude, axes, ()) + f";{pairs};{tables};{int(adjoint)}"
+    return encode(inverse, pairing, placement, amplitude, axes, ()) + f";{pairs};{tables};{int(adjoint)};{table_use}"
+
+
+def reciprocal(amplitude: float) -> float | None:
+    """The amplitude that undoes this one, if float32 can hold it."""
+    return 1 / amplitude if abs(amplitude) >= 2.0**-126 else None
 
 
 def swapped(pairing: str) -> str:
@@ -59,8 +69,8 @@ def key_has_axes(key: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def decode(key: str) -> "Rotation":
-    direction, pairing, placement, amplitude, axes, frequencies, *counts = key.split(";")
-    pairs, tables, adjoint = map(int, counts or (0, 0, 0))
+    direction, pairing, placement, amplitude, axes, frequencies, *of_tables = key.split(";")
+    pairs, tables, adjoint = map(int, of_tables[:3] or (0, 0, 0))
     return Rotation(
         direction == "inverse",
         pairing,
@@ -70,6 +80,7 @@ def decode(key: str) -> "Rotation":
         (1.0,) * pairs if tables else tuple(float(frequency) for frequency in frequencies.split(",")),
         tables,
         bool(adjoint),
+        "".join(of_tables[3:]),
     )
 
 
@@ -80,7 +91,7 @@ def _cached(method: Callable[[Any], Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rotation:
-    inverse: bool
+    inverse: bool  # Whether the sine is negated. Undoing a call also changes the pairing and the amplitude.
     pairing: str
     placement: str
     amplitude: float
@@ -88,6 +99,7 @@ class Rotation:
     frequencies: tuple[float, ...]  # With tables these are 1: an angle is a position that turns one radian.
     tables: int = 0  # How many the caller brings: none, the angles, or cos and sin.
     adjoint: bool = False  # Whether a table's entries belong to the input's channels, as in the backward pass.
+    table_use: str = ""  # `UNDOING`, `UNSCALED`, or neither
 
     def __repr__(self) -> str:
         return f"Rotation({2 * self.pairs} {self.placement}, {self.pairing}, inverse={self.inverse})"
@@ -96,7 +108,7 @@ class Rotation:
     def key(self) -> str:
         common = (self.inverse, self.pairing, self.placement, self.amplitude, self.axes)
         if self.tables:
-            return encode_tables(*common, self.pairs, self.tables, self.adjoint)
+            return encode_tables(*common, self.pairs, self.tables, self.adjoint, self.table_use)
         return encode(*common, self.frequencies)
 
     @_cached
@@ -108,7 +120,8 @@ class Rotation:
     @_cached
     def again(self) -> "Rotation":
         """The further turn of what this one has written: in that pairing, and with no second amplitude."""
-        return dataclasses.replace(self, pairing=self.pairing.split("_to_")[-1], amplitude=1.0)
+        table_use = UNSCALED if self.tables == 2 else ""
+        return dataclasses.replace(self, pairing=self.pairing.split("_to_")[-1], amplitude=1.0, table_use=table_use)
 
     @property
     def pairs(self) -> int:
@@ -125,11 +138,31 @@ class Rotation:
     @property
     def table_adjacent(self) -> bool:
         """How a table with one entry per channel pairs them."""
-        return self.reads_adjacent if self.adjoint else self.writes_adjacent
+        is_of_input = self.adjoint != (self.table_use == UNDOING)
+        return self.reads_adjacent if is_of_input else self.writes_adjacent
 
     @property
     def sin_scale(self) -> float:
         return -self.amplitude if self.inverse else self.amplitude
+
+    def factors(
+        self, cos: Sequence[Any], sin: Sequence[Any], rsqrt: Callable[[Any], Any], number: Any = float
+    ) -> tuple[list[Any], list[Any]]:
+        """What a pair's channels are multiplied by, in the arrays of any framework.
+
+        Args:
+            cos, sin: For the first and the second channel of each pair, or one entry that they share.
+            rsqrt: The framework's reciprocal square root.
+            number: The type in which a constant joins those arrays.
+        """
+        sin = sin[::-1] if self.adjoint else sin
+        if self.table_use == UNDOING:
+            determinant = cos[0] * cos[-1] + sin[0] * sin[-1]
+            cos, sin = [side / determinant for side in cos[::-1]], [side / determinant for side in sin]
+        elif self.table_use == UNSCALED:
+            shrinks = [rsqrt(a * a + b * b) for a, b in zip(cos, sin, strict=True)]
+            cos, sin = ([side * by for side, by in zip(table, shrinks, strict=True)] for table in (cos, sin))
+        return [side * number(self.amplitude) for side in cos], [side * number(self.sin_scale) for side in sin]
 
     def start(self, width: int) -> int:
         """The first rotated channel of a head."""

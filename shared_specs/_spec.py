@@ -11,7 +11,7 @@ import numpy.typing as npt
 from shared_specs import _values
 from shared_specs._axes import axial, mrope_axes
 from shared_specs._hf import files, reader, section
-from shared_specs._rotation import FREQUENCY_LIMIT, PAIRINGS, PLACEMENTS, encode, swapped
+from shared_specs._rotation import FREQUENCY_LIMIT, PAIRINGS, PLACEMENTS, encode, reciprocal, swapped
 from shared_specs._scaling import Scaling, geometric, optional_rule
 from shared_specs._values import choice, finite, positive, store, variable_integer
 
@@ -76,13 +76,16 @@ class RopeSpec:
         if _origin is not None and _origin[0]._frequencies(_origin[1]) != self.frequencies:
             _origin = None  # The caller has replaced them with final ones.
         factor = finite("attention_factor", self.attention_factor)
-        # Calls read only these two attributes, which torch.compile treats as constants.
-        rotation = (self.pairing, self.placement, factor, tuple(self.axes or ()), frequencies)
+        pairs = tuple(self.axes or ()), frequencies
+        keys = [encode(False, self.pairing, self.placement, factor, *pairs)]
+        if (undone := reciprocal(factor)) is not None:
+            keys.append(encode(True, swapped(self.pairing), self.placement, undone, *pairs))
+        # Calls read only the last two attributes, which torch.compile treats as constants.
         store(
             self,
             _origin=_origin,
             _axis_count=max(self.axes) + 1 if self.axes else 0,
-            _keys=() if self._needs_length else (encode(False, *rotation), encode(True, *rotation)),
+            _keys=() if self._needs_length else tuple(keys),
         )
 
     @classmethod
@@ -170,6 +173,12 @@ class RopeSpec:
     def _follows_length(self) -> bool:
         """Whether `at_length` made this spec."""
         return self._origin is not None  # type: ignore[attr-defined]
+
+    def _key(self, inverse: bool) -> str:
+        self._require_fixed()
+        if inverse and len(self._keys) == 1:
+            raise ValueError("spec has an amplitude of 0, so inverse=True cannot undo it")
+        return self._keys[1 if inverse else 0]
 
     def _require_fixed(self) -> None:
         if not self._keys:

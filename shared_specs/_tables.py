@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from shared_specs import _checks, _values
-from shared_specs._rotation import PAIRINGS, PLACEMENTS, encode_tables
+from shared_specs._rotation import PAIRINGS, PLACEMENTS, UNDOING, encode_tables, reciprocal, swapped
 
 NAMES = {0: ("positions",), 1: ("angles", "rows"), 2: ("cos", "sin", "rows")}  # of the sources, by count of tables
 
@@ -18,6 +18,7 @@ class Form(NamedTuple):
     placement: str
     amplitude: float = 1.0
     axes: tuple[int, ...] = ()
+    conjugated: bool = False  # whether the sine is negated
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -72,6 +73,11 @@ class Tables:
             raise TypeError(f"table must be an array of complex numbers, got {got}; for real ones use Tables(cos, sin)")
         return cls._of(_checked(2 * table.shape[-1], pairing, placement), [table.real, table.imag])
 
+    def conjugate(self) -> Self:
+        """The tables of the negated angles, with the same amplitude and pairing. Nothing is computed or copied."""
+        form = self._form
+        return self._of(Form(*form[:-1], conjugated=not form.conjugated), self._tables)
+
     @classmethod
     def _of(cls, form: Form, tables: Sequence[Any]) -> Self:
         made = object.__new__(cls)
@@ -95,9 +101,15 @@ class Tables:
         return max(self._form.axes) + 1 if self._form.axes else 0
 
     def _key(self, inverse: bool) -> str:
-        amplitude, axes = _values.constant(self._form.amplitude), tuple(map(_values.constant, self._form.axes))
+        amplitude = _values.constant(self._form.amplitude)
+        axes = tuple(map(_values.constant, self._form.axes))
         counts = self.rotary_dim // 2, len(self._tables)
-        return encode_tables(inverse, self.pairing, self.placement, amplitude, axes, *counts)
+        negated = self._form.conjugated != inverse
+        if not inverse:
+            return encode_tables(negated, self.pairing, self.placement, amplitude, axes, *counts)
+        if (undone := reciprocal(amplitude)) is None:
+            raise ValueError("the tables have an amplitude of 0, so inverse=True cannot undo them")
+        return encode_tables(negated, swapped(self.pairing), self.placement, undone, axes, *counts, table_use=UNDOING)
 
 
 def _checked(rotary_dim: int, pairing: str, placement: str, axes: Sequence[int] | None = None) -> Form:

@@ -100,8 +100,8 @@ recent_backends = pytest.mark.parametrize("backend", _RECENT + _PORTABLE)
 
 
 def transposed(spec):
-    swapped = {"adjacent_to_half": "half_to_adjacent", "half_to_adjacent": "adjacent_to_half"}
-    return dataclasses.replace(spec, pairing=swapped.get(spec.pairing, spec.pairing))
+    """The spec of the backward pass."""
+    return dataclasses.replace(spec.inverted(), amplitude=spec.attention_factor)
 
 
 def assert_promise(actual, exact, spec, dtype="float32"):
@@ -127,14 +127,16 @@ def largest(values, axis=-1):
 
 def check_forward(backend, xs, spec, positions, dtype="float32", **options):
     exact = reference.apply(list(xs), spec, positions, **options)
-    assert_promise(backend.apply(xs, spec, positions, dtype, **options), exact, spec, dtype)
+    applied = spec.inverted() if options.get("inverse") else spec
+    assert_promise(backend.apply(xs, spec, positions, dtype, **options), exact, applied, dtype)
 
 
 def check_backward(backend, grads, spec, positions, dtype="float32", inverse=False, **options):
-    exact = reference.apply(list(grads), transposed(spec), positions, inverse=not inverse, **options)
+    backward = transposed(spec.inverted() if inverse else spec)
+    exact = reference.apply(list(grads), backward, positions, **options)
     xs = [np.ones_like(grad) for grad in grads]
     actual = backend.vjp(xs, grads, spec, positions, dtype, inverse=inverse, **options)
-    assert_promise(actual, exact, transposed(spec), dtype)
+    assert_promise(actual, exact, backward, dtype)
 
 
 def noise(*shape, seed=0):

@@ -37,8 +37,11 @@ class TableCase:
             options |= {"amplitude": spec.attention_factor, "axes": spec.axes}
         return options | {"layout": self.case.layout}
 
-    def inputs(self):
-        """Members, tables and rows. No entry repeats, so a channel that takes its partner's is caught."""
+    def inputs(self, inverse=False):
+        """Members, tables and rows. No entry repeats, so a channel that takes its partner's is caught.
+
+        For an `inverse`, the entries keep each pair's matrix far from singular.
+        """
         random, spec = np.random.default_rng(0), self.case.spec
         shape = self.case.position_shape()
         if spec.axes and self.function == "apply_cos_sin":
@@ -49,8 +52,10 @@ class TableCase:
         shape = (*shape, spec.rotary_dim if self.per_channel else spec.rotary_dim // 2)
         if self.function == "apply_angles":
             tables = [(random.choice([-1, 1], shape) * 2 ** random.uniform(-3, 30.9, shape)).astype(np.float32)]
+            tables = [noise(*shape) / 16] if inverse and self.per_channel else tables
         else:
             tables = [noise(*shape, seed=seed) / 4 for seed in (1, 2)]
+            tables = [np.floor(each * 32) / 128 + 1 for each in tables] if inverse else tables
         return self.case.inputs()[0], tables, rows
 
     def exact(self, xs, tables, rows, **options):
@@ -60,7 +65,7 @@ class TableCase:
         """The reference's matrix, found by rotating one channel of each pair at a time, and then transposed."""
         results = []
         for grad in grads:
-            styles = self.pairing.split("_to_")
+            styles = self.pairing.split("_to_")[:: -1 if options.get("inverse") else 1]
             reads, writes = (_partners(self.spec, styles[end], grad.shape[-1]) for end in (0, -1))
             result = grad.astype(np.float64)
             for channels in reads:
@@ -71,12 +76,13 @@ class TableCase:
             results.append(result)
         return results
 
-    def assert_close(self, actual, exact, inputs, dtype, backward=False):
-        styles = self.pairing.split("_to_")[:: -1 if backward else 1]
+    def assert_close(self, actual, exact, inputs, dtype, backward=False, inverse=False):
+        styles = self.pairing.split("_to_")[:: -1 if backward != inverse else 1]
+        amplitude = self.options.get("amplitude", 1.0) ** (-1 if inverse else 1)
         spec = dataclasses.replace(self.spec, pairing="_to_".join(styles))
         for got, want, x in zip(actual, exact, inputs, strict=True):
             lengths = np.linalg.norm(x[..., _partners(spec, styles[0], x.shape[-1])], axis=-2, keepdims=True)
-            assert share_of_bound(got, want, spec, dtype, lengths * self.options.get("amplitude", 1.0)) <= 1
+            assert share_of_bound(got, want, spec, dtype, lengths * amplitude) <= 1
 
 
 def _with_few_heads(case):

@@ -22,6 +22,7 @@ from shared_specs import (
     Yarn,
     mrope_axes,
 )
+from shared_specs import __version__ as __version__
 from shared_specs._checkpoints import CLASSES as _IN_CHECKPOINTS
 from shared_specs._exports import publish
 from torch_rope import cache, mhc, mla, mxfp8, nn, qkv

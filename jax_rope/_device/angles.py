@@ -93,9 +93,7 @@ class Angles:
             sides = [split_positions(side, jnp) for side in chosen[0]] if rotation.tables else [chosen]
             angles = [_angle(side, table) for side in sides]
             cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
-        sin = sin[::-1] if rotation.adjoint else sin
-        amplitude, sin_scale = working(rotation.amplitude), working(rotation.sin_scale)
-        return [side * amplitude for side in cos], [side * sin_scale for side in sin]
+        return rotation.factors(cos, sin, jax.lax.rsqrt, working)
 
 
 def _angle(positions: Positions, table: Frequencies) -> Any:

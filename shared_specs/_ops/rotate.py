@@ -18,15 +18,12 @@ _Shape = tuple[int, ...]
 
 
 def rotation_key(spec: RopeSpec | Tables, inverse: bool) -> str:
-    if isinstance(spec, Tables):
-        return spec._key(flag("inverse", inverse))
-    if not isinstance(spec, RopeSpec):
+    if not isinstance(spec, (RopeSpec, Tables)):
         raise TypeError(
             f"spec must be a RopeSpec, got {type(spec).__name__}; the order is apply(x, spec, positions), "
             "and your own cos and sin go in as Tables(cos, sin, rotary_dim=...)"
         )
-    spec._require_fixed()
-    return spec._keys[1] if flag("inverse", inverse) else spec._keys[0]
+    return spec._key(flag("inverse", inverse))
 
 
 def check_module_spec(spec: RopeSpec) -> None:

@@ -24,6 +24,7 @@ def apply(
 
     Pair k of a head, read as the complex number u + iv, is multiplied by
     `attention_factor * exp(i * position * inv_freq[k])`. As on a device, a position out of range gives NaN.
+    With `inverse`, it finds the `x` that would have given this one.
     """
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
     rotate_rules.rotation_key(spec, inverse)
@@ -37,8 +38,9 @@ def apply(
     by_pair = np.moveaxis(by_axis[axes], 0, -1)
     by_pair = np.where(np.abs(by_pair) < POSITION_LIMIT, by_pair, np.nan)
     with np.errstate(invalid="ignore"):
-        turn = spec.attention_factor * _exp_i(-by_pair if inverse else by_pair, spec.inv_freq)
-        return _checks.repack(x, [_rotate(member.astype(np.float64), turn, turn, spec) for member in members])
+        turn = spec.attention_factor * _exp_i(by_pair, spec.inv_freq)
+        step = _undo if inverse else _rotate
+        return _checks.repack(x, [step(member.astype(np.float64), turn, turn, spec) for member in members])
 
 
 def apply_cos_sin(
@@ -88,13 +90,14 @@ def _by_tables(members: Sequence[Any], given: Tables, rows: Any, layout: str, in
     tables = table_rules.check_call(members, Tables._of(form, tables), rows, layout)
 
     entries = [_entries(table.astype(np.float64), rows, form, layout) for table in tables]
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         if len(entries) == 1:
             turns = form.amplitude * np.exp(1j * np.where(np.abs(entries[0]) < POSITION_LIMIT, entries[0], np.nan))
         else:
             turns = entries[0] + 1j * entries[1]
-        first, second = turns.conj() if inverse else turns
-        return [_rotate(member.astype(np.float64), first, second, form) for member in members]
+        first, second = turns.conj() if form.conjugated else turns
+        step = _undo if inverse else _rotate
+        return [step(member.astype(np.float64), first, second, form) for member in members]
 
 
 def _entries(table: _Floats, rows: Any, spec: Form, layout: str) -> _Floats:
@@ -122,6 +125,18 @@ def _rotate(x: _Floats, first_turn: _Complexes, second_turn: _Complexes, spec: R
     pairs = x[..., u_in] + 1j * x[..., v_in]
     out = x.copy()
     out[..., u_out], out[..., v_out] = (pairs * first_turn).real, (pairs * second_turn).imag
+    return out
+
+
+def _undo(x: _Floats, first_turn: _Complexes, second_turn: _Complexes, spec: RopeSpec | Form) -> _Floats:
+    """Solves `_rotate`'s two equations for u and v."""
+    styles = spec.pairing.split("_to_")
+    u_in, v_in = _partners(spec, styles[0], x.shape[-1])
+    u_out, v_out = _partners(spec, styles[-1], x.shape[-1])
+    determinant = (first_turn * second_turn.conj()).real
+    pairs = (x[..., u_out] * second_turn.conj() + 1j * x[..., v_out] * first_turn.conj()) / determinant
+    out = x.copy()
+    out[..., u_in], out[..., v_in] = pairs.real, pairs.imag
     return out
 
 

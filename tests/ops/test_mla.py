@@ -64,7 +64,7 @@ def test_split_kv_forward_and_backward(backend, case, v_dim, dtype):
     np.testing.assert_array_equal(kv_grad, np.concatenate([grads[0][..., :-rotary_dim], grads[1]], -1))
     # float32 adds this noise exactly, and 16 bits would not.
     summed = grads[0][..., -rotary_dim:].sum(layout.index("h"), keepdims=True)
-    exact = reference.apply(summed, transposed(spec), positions, inverse=True, layout=layout)
+    exact = reference.apply(summed, transposed(spec), positions, layout=layout)
     assert_promise([rope_grad], [exact], transposed(spec), dtype)
 
 
@@ -108,7 +108,7 @@ class Projection:
     def check_backward(self, forward):
         backend, layout = self.backend, self.options["layout"]
         (out,), found = backend.outputs_and_gradients(forward, self.arrays(), [backend.array(self.grad, self.dtype)])
-        back = reference.apply(self.grad, transposed(self.spec), self.positions, inverse=True, layout=layout)
+        back = reference.apply(self.grad, transposed(self.spec), self.positions, layout=layout)
         rows = self.x.reshape(-1, self.x.shape[-1])
         flat = np.moveaxis(back, self.head_dim, -2).reshape(len(rows), len(self.weight))
         for got, (left, right) in zip(found, ((flat, self.weight), (flat.T, rows)), strict=True):

@@ -15,7 +15,7 @@ SPEC, POSITIONS = RopeSpec(8), np.arange(3, dtype=np.int32)
 
 def exact_gradients(x, weight, grad, spec, positions, eps, layout):
     """Each with the size of the terms that it sums. `weight` is the whole gain."""
-    back = reference.apply(grad, transposed(spec), positions, inverse=True, layout=layout)
+    back = reference.apply(grad, transposed(spec), positions, layout=layout)
     scale = 1 / np.sqrt(np.mean(np.square(x, dtype=float), -1, keepdims=True) + eps)
     unit, gained = x * scale, back * weight
     x_grad = scale * (gained - unit * np.mean(gained * unit, -1, keepdims=True))

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from shared_specs import DynamicNTK, LongRope, RopeSpec, Yarn, reference
+from shared_specs import DynamicNTK, LongRope, RopeSpec, Tables, Yarn, reference
 from shared_specs._layouts import LAYOUTS
 from shared_specs._rotation import PAIRINGS
 from tests.backends import assert_promise, backends, frameworks, noise, warns_on_a_cpu
 from tests.covering import covering
+from tests.serving import on
 
 SPEC = RopeSpec(32, placement="trailing")
 LONG = RopeSpec(4, scaling=LongRope([1, 2], [3, 4], 16, factor=4.0))
@@ -22,10 +23,43 @@ def test_an_inverted_spec_undoes_the_spec(backend, pairing, scaling):
     np.testing.assert_allclose(backend.apply(rotated, spec.inverted(), positions)[0], x, atol=2e-5)
 
 
-def test_inverse_applies_the_amplitude_again():
-    spec, x = RopeSpec(8, scaling=Yarn(4.0, 64)), noise(1, 1, 1, 8)
-    back = reference.apply(reference.apply(x, spec, [9]), spec, [9], inverse=True)
-    np.testing.assert_allclose(back, x * 1.29647699, atol=1e-7)
+_YARN = RopeSpec(8, scaling=Yarn(4.0, 64), amplitude=0.75, pairing="adjacent_to_half", placement="trailing")
+_ANGLES = np.float32([[0], [9], [777]]) * np.float32(_YARN.inv_freq)
+_UNEQUAL = np.hstack([_ANGLES, _ANGLES + 0.5])  # The two channels of a pair have entries of their own.
+_FORM = {"rotary_dim": 8, "pairing": _YARN.pairing, "placement": _YARN.placement}
+ROTATIONS = {
+    "a spec": (_YARN, np.int32([0, 9, 777])),
+    "angles": (Tables.from_angles(_ANGLES, amplitude=1.5, **_FORM), None),
+    "cos and sin that hold an amplitude": (Tables(1.25 * np.cos(_ANGLES), 1.25 * np.sin(_ANGLES), **_FORM), None),
+    "an entry for each channel": (Tables(1.25 * np.cos(_UNEQUAL), np.sin(_UNEQUAL), **_FORM), np.int32([2, 0, 1])),
+    "conjugate tables": (Tables.from_angles(_UNEQUAL, amplitude=0.5, **_FORM).conjugate(), None),
+}
+
+
+@pytest.mark.at_most(10)
+@backends
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_inverse_undoes_the_call(backend, name):
+    x = noise(1, 3, 2, 12)
+    rotated = reference.apply(x, *ROTATIONS[name])
+    np.testing.assert_allclose(reference.apply(rotated, *ROTATIONS[name], inverse=True), x, atol=1e-12)
+    by = [on(backend, each) for each in ROTATIONS[name]]
+    back = backend.package.apply(backend.array(rotated, "float32"), *by, inverse=True, backend=backend.name)
+    np.testing.assert_allclose(backend.numpy(back), x, atol=2e-5)
+
+
+@backends
+def test_conjugate_tables_turn_the_other_way(backend):
+    x, (tables, _) = noise(1, 3, 2, 12), ROTATIONS["angles"]
+    found = backend.package.apply(backend.array(x), on(backend, tables).conjugate(), backend=backend.name)
+    exact = reference.apply(x, Tables.from_angles(-_ANGLES, amplitude=1.5, **_FORM))
+    np.testing.assert_allclose(backend.numpy(found), exact, atol=2e-5)
+
+
+@pytest.mark.parametrize("spec", [RopeSpec(8, amplitude=0.0), Tables.from_angles(_ANGLES, amplitude=0.0, **_FORM)])
+def test_nothing_undoes_an_amplitude_of_zero(spec):
+    with pytest.raises(ValueError, match="amplitude of 0"):
+        reference.apply(noise(1, 3, 2, 12), spec, [0, 1, 2], inverse=True)
 
 
 @frameworks

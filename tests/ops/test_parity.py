@@ -20,7 +20,7 @@ def test_both_kernels_agree_with_each_other_and_the_reference(case):
         outs = apply(xs, case.spec, positions, layout=case.layout, backend=backend)
         grads = torch.autograd.grad(outs, xs, xs)
         assert_rotated(outs, xs, case.spec, positions, layout=case.layout)
-        assert_rotated(grads, xs, transposed(case.spec), positions, layout=case.layout, inverse=True)
+        assert_rotated(grads, xs, transposed(case.spec), positions, layout=case.layout)
         results.append([*outs, *grads])
     # Each is within 2e-6 of a pair's length, which is below 8 here.
     torch.testing.assert_close(*results, atol=3.2e-5, rtol=0)

@@ -69,7 +69,7 @@ class Call:
             for each in reference.qkv.split(counted, RopeSpec(2), 0 * np.arange(self.length), **self.options)
         ]
         axes = (*[self.layout.index("h")] * self.settings.get("across_heads", False), len(self.layout) - 1)
-        backs = reference.apply(grads[:2], transposed(self.spec), self.positions, inverse=True, layout=self.layout)
+        backs = reference.apply(grads[:2], transposed(self.spec), self.positions, layout=self.layout)
         packed, size, found, weights = np.zeros(self.packed.size), np.zeros(self.packed.size), [], iter(self.weights)
         packed[places[2]] = grads[2]
         for place, back, has_gain in zip(places, backs, self.gains, strict=False):

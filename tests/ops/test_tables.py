@@ -20,7 +20,7 @@ def call(backend, function, x, *tables, rows=None, **options):
 def test_forward_and_backward(backend, case):
     turn = TABLE_CASES.index(case)
     dtype, inverse = DTYPES[turn % 3], turn % 5 == 0
-    xs, tables, rows = case.inputs()
+    xs, tables, rows = case.inputs(inverse)
     given = [backend.array(table, DTYPES[turn // 3 % 3] if len(tables) == 2 else None) for table in tables]
     options = {**case.options, "inverse": inverse, "rows": None if rows is None else backend.array(rows)}
     members = [backend.array(x, dtype) for x in xs]
@@ -30,9 +30,11 @@ def test_forward_and_backward(backend, case):
 
     outs, grads = backend.outputs_and_gradients(forward, members, members)
     assert [(out.shape, out.dtype) for out in outs] == [(x.shape, x.dtype) for x in members]
-    case.assert_close(map(backend.numpy, outs), case.exact(xs, tables, rows, inverse=inverse), xs, dtype)
+    case.assert_close(
+        map(backend.numpy, outs), case.exact(xs, tables, rows, inverse=inverse), xs, dtype, inverse=inverse
+    )
     exact = case.exact_gradients(xs, tables, rows, inverse=inverse)
-    case.assert_close(map(backend.numpy, grads), exact, xs, dtype, backward=True)
+    case.assert_close(map(backend.numpy, grads), exact, xs, dtype, backward=True, inverse=inverse)
 
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent", "adjacent_to_half"])

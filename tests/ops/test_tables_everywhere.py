@@ -17,7 +17,7 @@ def _quantised(on, x, weight, *by, **options):
 
 # Of a package, x, a weight, and the spec and positions or the tables and rows.
 CALLS = {
-    "apply": lambda on, x, _, *by, **options: [on.apply(x, *by, inverse=True, **options)],
+    "apply": lambda on, x, _, *by, **options: [on.apply(x, *by, **options)],
     "norm": lambda on, x, weight, *by, **options: on.rms_norm_apply([x, x], [weight[0], None], *by, **options),
     "split_kv": lambda on, x, _, *by, **options: on.mla.split_kv(x, x[:, :, :1], *by, v_dim=16, **options),
     "project_q": lambda on, x, weight, *by, **options: [on.mla.project_q(x[:, :, 0], weight, *by, heads=1, **options)],
@@ -119,3 +119,17 @@ def test_rms_norm_apply_across_heads_and_without_gain(backend, layout, gains):
 
     assert_alike(Jax("xla"), call(reference, np.asarray), exact, 1e-12)
     assert_alike(backend, call(backend.package, backend.array, backend=backend.name), exact, 1e-6)
+
+
+@frameworks
+def test_a_learned_table_gets_its_gradient_through_an_inverse(backend):
+    cos, sin, direction = 1.25 * np.cos(np.float64(ANGLES)), np.sin(np.float64(ANGLES)), noise(*ANGLES.shape, seed=5)
+    ends = [reference.apply(X, tables_of(cos + at * direction, sin), POSITIONS, inverse=True) for at in (-1e-6, 1e-6)]
+
+    def forward(learned):
+        tables = tables_of(learned[0], backend.array(sin, "float32"))
+        return [backend.package.apply(backend.array(X), tables, backend.array(POSITIONS), inverse=True)]
+
+    (found,) = backend.outputs_and_gradients(forward, [backend.array(cos, "float32")], [backend.array(X)])[1]
+    wanted = ((ends[1] - ends[0]) / 2e-6 * X).sum()
+    assert (backend.numpy(found) * direction).sum() == pytest.approx(wanted, rel=1e-4)

@@ -63,7 +63,7 @@ def test_apply_on_a_packed_projection_with_gradients(backend, fraction):
     assert_rotated(outs, members, SPEC, positions)
     assert outs[0][:, 2, :, 4:].isnan().all()
     grads = torch.autograd.grad(outs, members, members)
-    assert_rotated(grads, members, transposed(SPEC), positions, inverse=True)
+    assert_rotated(grads, members, transposed(SPEC), positions)
 
 
 @jax_backends
@@ -72,7 +72,7 @@ def test_dense_slices_at_any_offset_and_positions_changed_before_backward(backen
     out = bridge.apply(x, SPEC, positions, layout="thd", backend=backend)
     assert_rotated([out], [x], SPEC, positions, layout="thd")
     positions.zero_()
-    assert_rotated(torch.autograd.grad(out, x, x), [x], transposed(SPEC), count(8)[4:], layout="thd", inverse=True)
+    assert_rotated(torch.autograd.grad(out, x, x), [x], transposed(SPEC), count(8)[4:], layout="thd")
 
 
 def test_memory_is_held_until_the_other_side_has_finished_and_no_longer():

@@ -39,7 +39,7 @@ def test_a_pickle_from_the_first_release_loads():
 def test_the_key_that_exported_programs_store_keeps_its_meaning():
     rotation = decode("inverse;adjacent_to_half;trailing;0.5;1,0;1.0,0.01")
     spec = RopeSpec(4, pairing="adjacent_to_half", placement="trailing", amplitude=0.5, axes=(1, 0))
-    assert rotation == decode(spec._keys[1])
+    assert rotation == dataclasses.replace(decode(spec._keys[0]), inverse=True)
     assert rotation.transposed.transposed == rotation
 
 

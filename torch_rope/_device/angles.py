@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 
 from shared_specs import _layouts
-from shared_specs._rotation import Rotation
+from shared_specs._rotation import UNDOING, UNSCALED, Rotation
 from torch_rope._device import indexing, trigonometry
 from torch_rope._device.indexing import Strided, Walk
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.sources import Sources
+
+_UNDOING, _UNSCALED = tl.constexpr(UNDOING), tl.constexpr(UNSCALED)
 
 
 class Angles(NamedTuple):
@@ -122,6 +124,12 @@ def per_token(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tupl
     if FORM.adjoint:
         sin_u, sin_v = sin_v, sin_u
     cos_u, sin_u, cos_v, sin_v = cos_u.to(tl.float32), sin_u.to(tl.float32), cos_v.to(tl.float32), sin_v.to(tl.float32)
+    if FORM.table_use == _UNDOING:
+        by = 1.0 / (cos_u * cos_v + sin_u * sin_v)
+        cos_u, sin_u, cos_v, sin_v = cos_v * by, sin_u * by, cos_u * by, sin_v * by
+    elif FORM.table_use == _UNSCALED:
+        by_u, by_v = tl.rsqrt(cos_u * cos_u + sin_u * sin_u), tl.rsqrt(cos_v * cos_v + sin_v * sin_v)
+        cos_u, sin_u, cos_v, sin_v = cos_u * by_u, sin_u * by_u, cos_v * by_v, sin_v * by_v
     return cos_u * angles.cos_scale, sin_u * angles.sin_scale, cos_v * angles.cos_scale, sin_v * angles.sin_scale
 
 

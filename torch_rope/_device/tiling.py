@@ -58,6 +58,7 @@ class Form:
     per_channel: bool  # whether a table has an entry for each channel, or one for each pair
     table_adjacent: bool
     adjoint: bool
+    table_use: str
     inplace: bool
     joined: bool  # whether one store takes both halves of a head
     blocks: int
@@ -136,6 +137,7 @@ def choose_form(
         per_channel,
         per_channel and rotation.table_adjacent,
         per_channel and rotation.adjoint,
+        rotation.table_use,
         inplace,
         # Halves that are stored apart both write to any 32-byte sector that they share, and the L2 cache falls behind.
         joined=tuning.joins and rotation.pairs * itemsize % 32 != 0 and block_pairs <= 128,

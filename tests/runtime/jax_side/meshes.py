@@ -92,7 +92,7 @@ def check(devices, mode, name, backend):
         # The compiler's partitioner also traces the global shape, for the result's type.
         assert set(shapes) - ({X.shape} if mode == "auto" else set()) == {LOCAL_SHAPE}
     assert_shards(out, reference.apply(X, SPEC, positions), SPEC)
-    assert_shards(grad, reference.apply(X, transposed(SPEC), positions, inverse=True), transposed(SPEC))
+    assert_shards(grad, reference.apply(X, transposed(SPEC), positions), transposed(SPEC))
     return compiled
 
 

@@ -29,7 +29,7 @@ def rotate(backend):
 
 def assert_rotated(out, x, positions=POSITIONS, backward=False):
     spec = transposed(SPEC) if backward else SPEC
-    assert_promise([np.asarray(out)], [reference.apply(x, spec, positions, inverse=backward)], spec)
+    assert_promise([np.asarray(out)], [reference.apply(x, spec, positions)], spec)
 
 
 def test_derivatives(rotate):

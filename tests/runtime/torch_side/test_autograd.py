@@ -44,7 +44,7 @@ def test_the_incoming_gradient_is_not_overwritten(backend):
     x, grad = tensor(1, 3, 2, 8).requires_grad_(), tensor(1, 3, 2, 8, seed=1)
     for inplace in (False, True):
         out = torch_rope.apply(x * 1, SPEC, count(3), backend=backend, inplace=inplace)
-        assert_rotated(torch.autograd.grad(out, x, grad), [grad], transposed(SPEC), count(3), inverse=True)
+        assert_rotated(torch.autograd.grad(out, x, grad), [grad], transposed(SPEC), count(3))
         assert torch.equal(grad, tensor(1, 3, 2, 8, seed=1))
 
 
@@ -55,7 +55,7 @@ def test_members_and_positions_without_gradients(backend):
     outs = torch_rope.apply((q, k, unused), SPEC, positions, backend=backend)
     assert [out.requires_grad for out in outs] == [True, False, True]
     outs[0].sum().backward()
-    assert_rotated([q.grad], [torch.ones_like(q)], transposed(SPEC), positions, inverse=True)
+    assert_rotated([q.grad], [torch.ones_like(q)], transposed(SPEC), positions)
     assert unused.grad is None
     assert positions.grad is None
 

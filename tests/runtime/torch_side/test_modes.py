@@ -52,7 +52,7 @@ def test_training_after_a_first_call_in_inference_mode(backend):
             [torch_rope.apply(x.clone(), spec, positions, backend=backend, inplace=True)], [x], spec, positions
         )
     out = torch_rope.apply(x.requires_grad_(), spec, positions, backend=backend)
-    assert_rotated(torch.autograd.grad(out, x, x.detach()), [x], spec, positions, inverse=True)
+    assert_rotated(torch.autograd.grad(out, x, x.detach()), [x], transposed(spec), positions)
 
 
 @both_backends
@@ -83,7 +83,7 @@ def test_func_derivatives(backend, inplace):
     x, direction = tensor(2, 1, 6), tensor(2, 1, 6, seed=1)
     assert_rotated(torch.func.jvp(rotate, (x,), (direction,)), [x, direction], SPEC, count(2), layout="thd")
     pulled = torch.func.vjp(rotate, x)[1](direction)
-    assert_rotated(pulled, [direction], transposed(SPEC), count(2), layout="thd", inverse=True)
+    assert_rotated(pulled, [direction], transposed(SPEC), count(2), layout="thd")
     torch.testing.assert_close(torch.func.jacfwd(rotate)(x), torch.func.jacrev(rotate)(x))
     hessian = torch.func.hessian(lambda x: rotate(x).square().sum() / 2)(x).reshape(12, 12)
     torch.testing.assert_close(hessian, torch.tensor([1, 1, 2.25, 2.25, 2.25, 2.25] * 2, device=DEVICE).diag())
@@ -101,7 +101,7 @@ def test_batched_gradients(backend):
     x, grads = tensor(1, 2, 1, 6).requires_grad_(), tensor(3, 1, 2, 1, 6)
     out = torch_rope.apply(x, SPEC, count(2), backend=backend)
     (batched,) = torch.autograd.grad(out, x, grads, is_grads_batched=True)
-    assert_rotated(batched, grads, transposed(SPEC), count(2), inverse=True)
+    assert_rotated(batched, grads, transposed(SPEC), count(2))
 
 
 def test_threads_share_a_bounded_cache(monkeypatch):

@@ -5,6 +5,7 @@ import torch
 
 import torch_rope
 from shared_specs import INVALID_POSITION, ContextParallel, RopeSpec, reference
+from tests.backends import transposed
 from tests.runtime.torch_side.helpers import assert_rotated, both_backends, count, tensor
 from torch_rope._runtime import frequencies
 
@@ -43,7 +44,7 @@ def test_graphed_training_step():
     graphed = torch.cuda.make_graphed_callables(lambda x: torch_rope.apply(x, spec, positions, backend="triton"), (x,))
     out = graphed(x)
     assert_rotated([out], [x], spec, positions)
-    assert_rotated(torch.autograd.grad(out, x, x.detach()), [x], spec, positions, inverse=True)
+    assert_rotated(torch.autograd.grad(out, x, x.detach()), [x], transposed(spec), positions)
 
 
 def test_compiled_with_cuda_graphs():

@@ -40,7 +40,7 @@ def apply(
             `axes` takes `[A, B or 1, S]` or `[A, T]`, or rank 1 for text. One that is not finite or not below
             2**31 in size raises in a list or NumPy array, and gives NaN in a tensor.
         layout: `"bshd"`, `"sbhd"`, `"bhsd"` or `"thd"`.
-        inverse: Negates the angles.
+        inverse: Undoes the call that lacks it: its angles, its pairing and its amplitude.
         backend: `"auto"`, `"triton"` or `"torch"`.
         inplace: Overwrites the rotated channels of `x`, and touches no others.
 

@@ -58,8 +58,7 @@ def _factors(
     else:
         angles = [_angles(side, constants, dtype) for side in given[0]]
         cos, sin = [angle.cos() for angle in angles], [angle.sin() for angle in angles]
-    sin = sin[::-1] if rotation.adjoint else sin
-    return [side * rotation.amplitude for side in cos], [side * rotation.sin_scale for side in sin]
+    return rotation.factors(cos, sin, torch.rsqrt)
 
 
 def widened(positions: torch.Tensor) -> torch.Tensor:

@@ -54,11 +54,13 @@ class ReroutedMla(Route):
         cos, sin = _table(call["cos"], **call), _table(call["sin"], **call)
         pairing = "adjacent" if call["remove_interleaving"] else "adjacent_to_half"
         tables = Tables(cos, sin, rotary_dim=width, pairing=pairing, placement="trailing")
+        if call["inverse"]:  # In Megatron it only negates the angles.
+            tables = tables.conjugate()
         options: dict[str, Any] = {"layout": "sbhd" if call["cu_seqlens"] is None else "thd", "backend": backend}
         if call["k_pos_emb"] is not None:
             k_rope = call["k_pos_emb"].reshape(*t.shape[:-2], 1, width)
             return mla.split_kv(t, k_rope, tables, rows, v_dim=call["v_dim"], **options)
-        options["inverse"], overwrites = bool(call["inverse"]), self._name != "fused_mla_rope_out_of_place"
+        overwrites = self._name != "fused_mla_rope_out_of_place"
         if overwrites and not torch.compiler.is_compiling():
             with compat.without_saved_tensor_hooks():  # Under them, `inplace=True` is refused.
                 return apply(_Alias.apply(t), tables, rows, inplace=True, **options)

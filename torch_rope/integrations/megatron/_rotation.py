@@ -1,4 +1,4 @@
-"""Megatron-Core's `apply_rotary_pos_emb`, as a call of `apply_angles`."""
+"""Megatron-Core's `apply_rotary_pos_emb`, as a call of `apply`."""
 
 import copy
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_rope import ContextParallel, apply_angles, make_positions
+from torch_rope import ContextParallel, Tables, apply, make_positions
 from torch_rope.integrations.megatron._route import Route, warn
 
 # Every optional argument that we know, with its meaning in the releases from before it was added.
@@ -81,17 +81,9 @@ class Rerouted(Route):
             x, layout, angles = t, "thd", angles[:, 0]
             packed = self._is_packed(angles.shape[0], cu_seqlens, max_seqlen, fused, unusual)
             rows = _rows(t, angles.shape[0], cu_seqlens, cp_group, packed)
-        out = apply_angles(
-            x,
-            angles,
-            rotary_dim=angles.shape[-1],
-            rows=rows,
-            pairing=pairing,
-            amplitude=mscale,
-            layout=layout,
-            inverse=bool(inverse),
-            backend=backend,
-        )
+        tables = Tables.from_angles(angles, rotary_dim=angles.shape[-1], pairing=pairing, amplitude=mscale)
+        # In Megatron, `inverse` only negates the angles.
+        out = apply(x, tables.conjugate() if inverse else tables, rows, layout=layout, backend=backend)
         return (out if x is t else out[:, :, 0]).contiguous()
 
     def _is_packed(self, rows: int, cu_seqlens: torch.Tensor, max_seqlen: Any, fused: bool, unusual: bool) -> Any:

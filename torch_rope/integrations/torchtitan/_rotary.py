@@ -55,7 +55,8 @@ class OnKernel(RoPE):
         """Heads may be wider than the cache. Their other channels are copied in the same pass."""
         with spmd.no_typecheck():  # The checker has no rule for our operators.
             tables, rows = self.tables(xs[0], positions, placement)
-            outs = apply(xs, tables, rows, layout="thd", inverse=inverse, backend=self.config.backend)
+            tables = tables.conjugate() if inverse else tables  # In torchtitan it only negates the angles.
+            outs = apply(xs, tables, rows, layout="thd", backend=self.config.backend)
         if spmd.is_type_checking():
             for out, x in zip(outs, xs, strict=True):
                 spmd.assert_type_like(out, x)

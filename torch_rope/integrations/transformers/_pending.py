@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shared_specs._backends import warn_once
-from torch_rope import Tables, rms_norm_apply
+from torch_rope import rms_norm_apply
 from torch_rope._runtime import compat
 from torch_rope._runtime.repeats import repeatable
 from torch_rope.integrations.transformers._norm_probe import HUB_KERNEL, Norm
@@ -168,7 +168,7 @@ def run(recipe: Recipe, args: Sequence[Any], kwargs: dict[str, Any], backend: st
     eps, zero_centered, across_heads = pending[0].options
     if across_heads and any(layout != ("bhsd" if each.transposed else "bshd") for each in pending):
         return None  # What the rotation takes for heads is not what the view made.
-    rotation = Tables(cos, -sin if recipe.maths.inverse else sin, **form)
+    rotation = recipe.maths.tables(cos, sin, form)
     options: dict[str, Any] = {"eps": eps, "zero_centered": zero_centered, "across_heads": across_heads}
     outs = rms_norm_apply(xs, [each.weight for each in pending], rotation, **options, layout=layout, backend=backend)
     return recipe.result(outs, given)

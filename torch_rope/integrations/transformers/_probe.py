@@ -101,10 +101,10 @@ class _Prober:
                 yield from (Shape(layout, table, unsqueeze, members) for table in tables)
 
     def _first_match(self, shape: Shape) -> Recipe | None:
-        for entries, pairing, inverse in itertools.product(
+        for entries, pairing, negated in itertools.product(
             ("channels", "first half", "pairs"), _PAIRINGS, (False, True)
         ):
-            recipe = Recipe(self.signature, Maths(entries, pairing, inverse), (), len(shape.members) == 1)
+            recipe = Recipe(self.signature, Maths(entries, pairing, negated), (), len(shape.members) == 1)
             if self._matches(recipe, shape):
                 # Some functions with an optional k return q alone without it, and some (q, None).
                 bare = replace(recipe, bare=True)

@@ -78,12 +78,16 @@ class Shape:
 class Maths:
     entries: str  # A table has one for each of the "channels" or "pairs", or only its "first half" counts.
     pairing: str
-    inverse: bool
+    negated: bool  # whether the sine is
     placement: str = "leading"
     promotes: bool = False  # whether a wider table widens the result
 
     def rotary_dim(self, width: int) -> int:
         return 2 * width if self.entries == "pairs" else width
+
+    def tables(self, cos: torch.Tensor, sin: torch.Tensor, form: dict[str, Any]) -> Tables:
+        tables = Tables(cos, sin, **form)
+        return tables.conjugate() if self.negated else tables
 
 
 def is_left_to_the_compiler(x: Any, backend: str) -> bool:
@@ -123,7 +127,7 @@ class Recipe:
         if bound is None or torch.jit.is_tracing() or (call := self.translate(*bound)) is None:
             return None
         xs, cos, sin, layout, form = call
-        outs = apply(xs, Tables(cos, sin, **form), layout=layout, inverse=self.maths.inverse, backend=backend)
+        outs = apply(xs, self.maths.tables(cos, sin, form), layout=layout, backend=backend)
         return self.result(outs, tuple([x is not None for x in bound[0]]))
 
     def translate(self, members: list[Any], tables: list[Any], unsqueeze: Any) -> _Call | None:
