@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,11 @@ _ABOUT_ROPE = re.compile(
 _ABOUT_OTHER_TOWERS = re.compile(r"(^|_)(vision|visual|vit|image|video|audio)_")
 _ATTENTION_SETTINGS = re.compile(r"(attn|attention|pos\w*)_(config|cfg|args|kwargs|params)")
 _SHARES = ("partial_rotary_factor", "rotary_pct", "rope_pct", "rope_percent", "rope_percentage", "rotary_percent")
-_ADJACENT_FLAGS = ("rope_interleave", "rope_interleaved", "rotary_emb_interleaved", "rope_traditional")
+# Flags whose name says that pairs are adjacent, or are halves. No model type that is known reads most of them.
+_ADJACENT_FLAG = re.compile(
+    r"((is|use)_)?((rope|rotary|rotary_emb)_)?(is_)?(interleaved?|traditional|gpt_?j(_style)?|rotate_every_two)"
+)
+_HALF_FLAG = re.compile(r"((is|use)_)?((rope|rotary|rotary_emb)_)?(is_)?((gpt_?)?neox(_?style)?|rotate_half)")
 # These are in real files, and do not reach the rotation. A rule that needs a length has read it by now.
 _UNRELATED = ("qk_nope_head_dim", "apply_rope_fusion", "flash_rotary", "fuse_rope")
 _UNRELATED_PARAMETERS = (
@@ -50,6 +54,7 @@ class Reading:
     theta: float
     rotary_dim: int
     order: str | None  # of the position axes, if there are several
+    pairing: str | None  # the caller's, which overrides the model's
 
     def agrees(self, section: Section, key: str) -> bool:
         """Whether the spec is what this key asks for."""
@@ -58,11 +63,13 @@ class Reading:
             return 0 < share <= 1 and any(int(share * width) == self.rotary_dim for width in self._head_widths())
         if key == "mrope_section" and self.order is not None:
             return section.get(key, WHOLES) == (self.parameters.get(key, WHOLES) or list(self.model.sections))
+        if _is_about_pairing(key) and not (key == "interleaved" and self.order is not None):
+            wants_half = section.get(key, FLAG) == bool(_HALF_FLAG.fullmatch(key.lower()))
+            return wants_half in (self.model.pairing == "half", (self.pairing or self.model.pairing) == "half")
         facts: dict[str, Any] = {
             **_NEUTRAL,
             **dict.fromkeys(("rope_theta", "rotary_emb_base", "rotary_base", "theta"), self.theta),
             **dict.fromkeys(("rotary_dim", "qk_rope_head_dim"), self.rotary_dim),
-            **dict.fromkeys(_ADJACENT_FLAGS, self.model.pairing != "half"),
             **dict.fromkeys(("mrope_interleaved", "interleaved"), self.order == "interleaved"),
             **dict.fromkeys(("use_mrope", "rope_3d"), self.order is not None),
         }
@@ -92,8 +99,34 @@ def check(reading: Reading) -> None:
             if not _repeats(section, key, reading):
                 by_hand = "remove it if the model ignores it, or build the RopeSpec by hand"
                 raise _unused(section, key, f"the spec would not follow it; {by_hand}")
-    for wrapper in layers.wrappers(config):
+    wrappers = layers.wrappers(config)
+    for wrapper in wrappers:
         _check_wrapper(wrapper, reading)
+    for section in _with_nested([config, *filter(None, layers.overrides(config, reading.layer_type)), *wrappers]):
+        for key in filter(_is_about_pairing, section.unread()):
+            if not reading.agrees(section, key):
+                raise _unused(
+                    section, key, "this model type pairs otherwise; pass pairing= if its code follows the key"
+                )
+
+
+def _is_about_pairing(key: Any) -> bool:
+    return bool(_ADJACENT_FLAG.fullmatch(str(key).lower()) or _HALF_FLAG.fullmatch(str(key).lower()))
+
+
+def _with_nested(sections: list[Section]) -> Iterator[Section]:
+    """And the objects inside them at any depth, but for those that describe other models or other layers."""
+    seen = set()
+    for section in sections:  # The list grows on the way.
+        yield section
+        for key, value in section.values.items():
+            if key in (*HOLDERS, "per_layer_config") or _ABOUT_OTHER_TOWERS.search(str(key)):
+                continue
+            entries = {f"{key}.{at}": each for at, each in enumerate(value)} if type(value) is list else {key: value}
+            for name, entry in entries.items():
+                if isinstance(entry, Mapping) and "model_type" not in entry and id(entry) not in seen:
+                    seen.add(id(entry))
+                    sections.append(section.made(name, entry))
 
 
 def _check_wrapper(wrapper: Section, reading: Reading) -> None:

@@ -94,7 +94,7 @@ def read(root: Section, layer_type: str | None, pairing: str | None, build: Call
             arguments["theta"] = thetas.raised_by_alpha(parameters, theta, rotary_dim)
         else:
             arguments |= {"theta": theta, "scaling": rules.scaling(key, rule, parameters, layer.config)}
-    leftovers.check(leftovers.Reading(config, model, layer_type, parameters, rule, theta, rotary_dim, order))
+    leftovers.check(leftovers.Reading(config, model, layer_type, parameters, rule, theta, rotary_dim, order, pairing))
     try:
         return build(**arguments, pairing=pairing or model.pairing, placement=model.placement)
     except (ValueError, OverflowError) as error:
