@@ -15,7 +15,7 @@ from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._qk_norm import Options, QkNorm
+from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 
@@ -96,7 +96,9 @@ class QkvProjection(nnx.Module):
     ) -> None:
         rotate_rules.check_module_spec(spec)
         self.spec, self.heads, self.kv_heads, self.order = spec, heads, kv_heads, order
-        self.eps, self.zero_centered, self.across_heads = Options.checked(eps, zero_centered, across_heads)
+        self.eps, self.zero_centered, self.across_heads = qkv_rules.module_norm(
+            qk_norm, eps, zero_centered, across_heads
+        )
         self.layout, self.backend = choice("layout", layout, _layouts.LAYOUTS), choice("backend", backend, BACKENDS)
         width = spec.rotary_dim if head_dim is None else head_dim
         shape, gains = qkv_rules.module_shapes(features, heads, kv_heads, width, spec.rotary_dim, order, across_heads)
@@ -107,8 +109,7 @@ class QkvProjection(nnx.Module):
 
         self.weight, self.bias = uniform(shape), uniform(shape[:1]) if flag("bias", bias) else None
         self.q_weight, self.k_weight = (
-            nnx.Param(jnp.full(gain, not zero_centered, param_dtype)) if flag("qk_norm", qk_norm) else None
-            for gain in gains
+            nnx.Param(jnp.full(gain, not zero_centered, param_dtype)) if qk_norm else None for gain in gains
         )
 
     def __call__(self, x: Any, positions: Any) -> tuple[jax.Array, jax.Array, jax.Array]:

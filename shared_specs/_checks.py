@@ -34,6 +34,11 @@ def unpack(x: Any, array_types: tuple[type, ...], noun: str, name: str = "x") ->
     return members
 
 
+def by_name(members: Sequence[Any], name: str = "x") -> dict[str, Any]:
+    """The members of one argument, under the names that a message calls them by."""
+    return {name if len(members) == 1 else f"{name}[{at}]": member for at, member in enumerate(members)}
+
+
 def repack(x: Any, members: Sequence[Any]) -> Any:
     """`members` in the structure of `x`."""
     if isinstance(x, list):
@@ -66,6 +71,18 @@ def host_array(name: str, values: Any) -> npt.NDArray[Any]:
         return np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, got {values!r:.80}") from error
+
+
+def check_integers(name: str, array: Any) -> None:
+    if dtype_name(array) not in INTEGERS:
+        raise TypeError(f"{name} has dtype {dtype_name(array)}; make them as integers")
+
+
+def host_integers(name: str, values: Any) -> npt.NDArray[Any]:
+    array = host_array(name, values)
+    array = array if array.size else array.astype(np.int32)  # NumPy takes an empty list for floats.
+    check_integers(name, array)
+    return array
 
 
 def warn_if_refused(check: Callable[..., Any], *arguments: Any) -> None:

@@ -203,9 +203,12 @@ def write_mla(spec, heads, width, latent, pages, cache="bfloat16", first=0):
     return Call(run, operands, [_positions(spec, False)], slack=1e-4, backward=False)
 
 
-def shift(spec, shape, cache="bfloat16", first=0, **options):
+def shift(spec, shape, cache="bfloat16", first=0, source=None, **options):
+    """`first` and `source` are the first slots that are written and read."""
+
     def run(on, k_cache, offsets, backend):
-        return [on.cache.shift(k_cache, _slots(offsets, first), spec, offsets, backend=backend, **options)]
+        slots, read = _slots(offsets, first), None if source is None else _slots(offsets, source)
+        return [on.cache.shift(k_cache, slots, spec, offsets, source=read, backend=backend, **options)]
 
     return Call(run, [Operand(shape, cache)], [_positions(spec, False)], backward=False)
 

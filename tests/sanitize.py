@@ -87,6 +87,7 @@ PARTS = {
         (launches.write(_AXES, (5, 3), (40, 22), (7, 10), first=-1, cache_layout="hnd", return_key=True), 73),
         (launches.write_mla(_DEEPSEEK, 3, 192, 512, (3, 3), "float8_e5m2", -1), 12),
         (launches.shift(_ODD, (5, 3, 3, 26), first=-1, width=14), 18),
+        (launches.shift(_ODD, (5, 3, 3, 26), "float8_e4m3fn", first=-1, source=1, width=14), 18),
     ],
     "block": [
         (launches.mhc("hyper_connect", 4, 352), 131),

@@ -95,7 +95,7 @@ def apply(
     if is_tracked(sources):
         raise ValueError("a table requires grad, which the bridge does not give; detach it, or use torch_rope.apply")
     call = _Call(decode(key), layout, backend, isinstance(spec, RopeSpec) and spec._follows_length)
-    return _checks.repack(x, [_ThroughJax.apply(member, call, *sources) for member in xs])
+    return _checks.repack(x, [_ThroughJax.apply(member, call, *sources) for member in xs.values()])
 
 
 class _Call(NamedTuple):

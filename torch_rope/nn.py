@@ -9,7 +9,7 @@ from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._qk_norm import Options, QkNorm
+from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 from torch_rope import mhc, qkv
@@ -99,7 +99,9 @@ class QkvProjection(torch.nn.Module):
         super().__init__()
         rotate_rules.check_module_spec(spec)
         self.spec, self.heads, self.kv_heads, self.order = spec, heads, kv_heads, order
-        self.eps, self.zero_centered, self.across_heads = Options.checked(eps, zero_centered, across_heads)
+        self.eps, self.zero_centered, self.across_heads = qkv_rules.module_norm(
+            qk_norm, eps, zero_centered, across_heads
+        )
         self.layout = choice("layout", layout, _layouts.LAYOUTS)
         self.backend = choice("backend", backend, backends.BACKENDS)
         width = spec.rotary_dim if head_dim is None else head_dim
@@ -109,7 +111,7 @@ class QkvProjection(torch.nn.Module):
             return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
 
         self.weight, self.bias = parameter(shape, True), parameter(shape[:1], flag("bias", bias))
-        self.q_weight, self.k_weight = (parameter(gain, flag("qk_norm", qk_norm)) for gain in gains)
+        self.q_weight, self.k_weight = (parameter(gain, qk_norm) for gain in gains)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -120,10 +122,7 @@ class QkvProjection(torch.nn.Module):
             torch.nn.init.constant_(gain, 0.0 if self.zero_centered else 1.0)
 
     def forward(self, x: torch.Tensor, positions: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        weight, bias, norm = self.weight, self.bias, None
-        if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):  # as in Linear
-            dtype = torch.get_autocast_dtype(x.device.type)
-            x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        norm = None
         if self.q_weight is not None:
             norm = QkNorm(
                 self.q_weight,
@@ -134,12 +133,12 @@ class QkvProjection(torch.nn.Module):
             )
         return qkv.project(
             x,
-            weight,
+            self.weight,
             self.spec,
             positions,
             heads=self.heads,
             kv_heads=self.kv_heads,
-            bias=bias,
+            bias=self.bias,
             norm=norm,
             order=self.order,
             layout=self.layout,

@@ -1,7 +1,7 @@
 """From a call's arguments to checked arrays and what their angles come from."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
@@ -62,37 +62,59 @@ def is_visible(values: Any) -> bool:
     return all(device.platform == "cpu" for device in values.devices()) and values.is_ready()  # type: ignore[attr-defined]
 
 
+def stacked(values: Any) -> Any:
+    """`jit` makes a list of numbers a list of traced scalars, which this joins again. All else stays as it is."""
+    is_traced = isinstance(values, (list, tuple)) and any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)
+    )
+    return jax.numpy.asarray(values) if is_traced else values
+
+
 def sources(
-    xs: Sequence[Any], spec: RopeSpec | Tables, positions: Any, layout: str, inverse: bool = False
+    xs: Mapping[str, Any],
+    spec: RopeSpec | Tables,
+    positions: Any,
+    layout: str,
+    inverse: bool = False,
+    name: str = "positions",
 ) -> Unaligned:
-    """`positions` may be the rows of tables. `xs` need only have shapes and dtypes."""
+    """The checked positions, or tables and rows.
+
+    Args:
+        xs: What rotates, under the names that the caller knows. They need only have shapes and dtypes.
+        name: Of the argument that held `positions`.
+    """
     rotation = decode(rotate_rules.rotation_key(spec, inverse))
+    positions, name = stacked(positions), table_rules.per_token_name(spec, name)
     if isinstance(spec, Tables):
-        return _from_tables(xs, spec, positions, rotation, layout)
-    positions = positions if isinstance(positions, jax.Array) else rotate_rules.host_positions(positions)
-    rotate_rules.check_call(xs, spec, positions, layout)
+        return _from_tables(xs, spec, positions, rotation, layout, name)
+    positions = positions if isinstance(positions, jax.Array) else rotate_rules.host_positions(positions, name)
+    rotate_rules.check_call(xs, spec, positions, layout, name)
     if is_visible(positions):
-        _checks.warn_if_refused(rotate_rules.host_positions, np.asarray(positions))
+        _checks.warn_if_refused(rotate_rules.host_positions, np.asarray(positions), name)
     by = Unaligned(rotation, layout, (), _split(positions))
-    return by.with_rates([x.dtype for x in xs]) if spec._follows_length else by
+    return by.with_rates([x.dtype for x in xs.values()]) if spec._follows_length else by
 
 
-def _from_tables(xs: Sequence[Any], given: Tables, rows: Any, rotation: Rotation, layout: str) -> Unaligned:
+def _from_tables(
+    xs: Mapping[str, Any], given: Tables, rows: Any, rotation: Rotation, layout: str, name: str
+) -> Unaligned:
     named = table_rules.by_name(given)
     _checks.check_arrays(ARRAYS, NOUN, **named)
     if rows is not None and not isinstance(rows, jax.Array):
-        rows = table_rules.host_rows(rows, given._tables[0])
-    tables = table_rules.check_call(xs, given, rows, layout)
+        rows = table_rules.host_rows(rows, given._tables[0], name)
+    tables = table_rules.check_call(xs, given, rows, layout, name)
     refuse_narrowing(named.items())
     if is_visible(rows):
-        _checks.warn_if_refused(table_rules.host_rows, np.asarray(rows), tables[0])
+        _checks.warn_if_refused(table_rules.host_rows, np.asarray(rows), tables[0], name)
     return Unaligned(rotation, layout, tuple(tables), _split(rows))
 
 
-def members(x: Any, backend: str) -> tuple[Any, ...]:
+def members(x: Any, backend: str) -> dict[str, Any]:
+    """The arrays of an argument that may be one, or a tuple or list of them, by name."""
     choice("backend", backend, backends.BACKENDS)
-    found = _checks.unpack(x, ARRAYS, NOUN)
-    refuse_narrowing(("x", member) for member in found)
+    found = _checks.by_name(_checks.unpack(x, ARRAYS, NOUN))
+    refuse_narrowing(found.items())
     return found
 
 

@@ -100,9 +100,11 @@ def on_kernel(op: Op, given: Any, interpret: bool = False) -> Any:
     def run(has_elements: bool, given: Any) -> Any:
         if not has_elements:
             return on_portable(op, given)
-        # The barrier is the one that `launch.run` puts before every other operand.
+        # The barriers are those that `launch.run` puts around every other array. Without the second, XLA has the
+        # kernel write straight into a slice of a larger array, such as `scan`'s result, which lacks the old contents.
         refs = {name: jax.new_ref(jax.lax.optimization_barrier(getattr(given, name))) for name in op.overwrites}
         results = op.kernel(given._replace(**refs), interpret)
-        return results._replace(**{name: jax.freeze(ref) for name, ref in refs.items()}) if refs else results
+        written = {name: jax.lax.optimization_barrier(jax.freeze(ref)) for name, ref in refs.items()}
+        return results._replace(**written) if refs else results
 
     return grouped(op, given, [all(leaf.size for leaf in jax.tree.leaves(each)) for each in apart(op, given)], run)

@@ -12,28 +12,40 @@ from jax.interpreters import ad, batching
 from jax_rope._runtime import backends, sharding
 from jax_rope._runtime.lowering import op_p
 from jax_rope._runtime.op import Batched, Gradients, Op, apart, grouped, labels_of
+from jax_rope._runtime.tangents import LinearMap
 
 
 def call(op: Op, given: Any, backend: str) -> Any:
     """The results, with their derivatives, on any mesh."""
-    if op.linear:  # The primitive has all its derivatives.
-        run = _with_backward if backend == backends.INTERPRET else bind
-    else:
-        run = bind if backend == backends.PORTABLE and not op.overwrites else _with_backward
-    return _on_mesh(run, op, given, backend)
+    return _on_mesh(_with_backward, op, given, backend)
 
 
 def bind(op: Op, given: Any, backend: str) -> Any:
     """`call` for use inside another Op: the operands' mesh types already agree, and `backward` is not used."""
-    if (results := op.composed(given, backend)) is not None:
-        return results
+    if op.is_composed:
+        return op.composed(given, backend)
     if backend == backends.PORTABLE and not op.linear:
         return op.portable(given)
     if backend == backends.INTERPRET:  # The interpreter has side effects, which the primitive cannot hold.
         backends.refuse_to_interpret(op, given)
         return backends.on_kernel(op, given, interpret=True)
+    return _primitive(op, given, backend, uses_backward=False)
+
+
+def _with_backward(op: Op, given: Any, backend: str) -> Any:
+    """`bind`, with the Op's own derivative. Inside a `custom_jvp`, lowering could not see what made the operands."""
+    if backend == backends.INTERPRET:
+        return (bind if op.overwrites else _with_custom_jvp)(op, given, backend)
+    if op.linear or (backend == backends.PORTABLE and not op.overwrites):
+        return bind(op, given, backend)
+    if op.is_composed or backend == backends.PORTABLE:
+        return _with_custom_jvp(op, given, backend)
+    return _primitive(op, given, backend, uses_backward=True)
+
+
+def _primitive(op: Op, given: Any, backend: str, uses_backward: bool) -> Any:
     leaves, tree = jax.tree.flatten(given)
-    outs = op_p.bind(*leaves, op=op, tree=tree, backend=backend)
+    outs = op_p.bind(*leaves, op=op, tree=tree, backend=backend, uses_backward=uses_backward)
     return jax.tree.unflatten(jax.tree.structure(op.labels(given)[1]), outs)
 
 
@@ -57,25 +69,68 @@ def _on_mesh(run: Callable[[Op, Any, str], Any], op: Op, given: Any, backend: st
     return grouped(op, given, kinds, alike)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
-def _with_backward(op: Op, given: Any, backend: str) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2))
+def _with_custom_jvp(op: Op, given: Any, backend: str) -> Any:
     return bind(op, given, backend)
 
 
-def _forward(op: Op, given: Any, backend: str) -> tuple[Any, Any]:
-    def kept(named: Any) -> Any:
-        return named._make(each if name in op.saves else None for name, each in named._asdict().items())
-
+@functools.partial(_with_custom_jvp.defjvp, symbolic_zeros=True)
+def _with_tangents(op: Op, backend: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Reverse mode runs the Op's own backward pass, and forward mode differentiates its portable form."""
+    (given,) = primals
     results = (_with_backward if op.linear else bind)(op, given, backend)
-    return results, (kept(given), kept(results) if hasattr(results, "_fields") else None)
+    types = jax.tree.map(jax.typeof, given)
+    outs, out_tree = jax.tree.flatten(results)
+    saved, saved_tree = jax.tree.flatten((_saved(op, given), _saved(op, results)))
+    leaves = jax.tree.leaves(tangents, is_leaf=lambda each: isinstance(each, ad.Zero))
+    moving = [at for at, each in enumerate(leaves) if not isinstance(each, (SymbolicZero, ad.Zero))]
+
+    def forward(saved: Sequence[jax.Array], along: Sequence[jax.Array]) -> list[jax.Array]:
+        return _forward(op, jax.tree.unflatten(saved_tree, saved)[0], types, dict(zip(moving, along, strict=True)))
+
+    def backward(saved: Sequence[jax.Array], grads: Sequence[jax.Array]) -> list[jax.Array | None]:
+        operands, kept = jax.tree.unflatten(saved_tree, saved)
+        found = _per_leaf(_backward(op, operands, kept, jax.tree.unflatten(out_tree, grads), backend), types)
+        return [found[at] for at in moving]
+
+    linear_map = LinearMap(forward, backward, len(saved), tuple(jax.typeof(out).to_tangent_aval() for out in outs))
+    return results, jax.tree.unflatten(out_tree, linear_map(*saved, *[leaves[at] for at in moving]))
 
 
-def _backward(op: Op, backend: str, kept: Any, grads: Any) -> tuple[Any]:
-    saved, results = kept
+def _saved(op: Op, named: Any) -> Any:
+    """The operands or the results, with None for those that the Op does not save."""
+    if not hasattr(named, "_fields"):
+        return None
+    return named._make(each if name in op.saves else None for name, each in named._asdict().items())
+
+
+def _per_leaf(partial: Any, whole: Any) -> list[Any]:
+    """An entry for each leaf of `whole`, from a tree like it in which None may stand for any part."""
+    tree: Any
+    parts, tree = jax.tree.flatten(partial, is_leaf=lambda each: each is None)
+    return [part for part, rest in zip(parts, tree.flatten_up_to(whole), strict=True) for _ in jax.tree.leaves(rest)]
+
+
+def _forward(op: Op, saved: Any, types: Any, along: dict[int, jax.Array]) -> list[jax.Array]:
+    """The results are linear in what was not saved, so any value serves for that."""
+    if op.overwrites:
+        raise op.no_derivative()
+    pairs = zip(_per_leaf(saved, types), jax.tree.leaves(types), strict=True)
+    leaves = [jnp.zeros(kind.shape, kind.dtype) if each is None else each for each, kind in pairs]
+    leaves, _ = sharding.varying_alike((leaves, along))
+
+    def results(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        given = jax.tree.unflatten(jax.tree.structure(types), [moved.get(at, leaf) for at, leaf in enumerate(leaves)])
+        return jax.tree.leaves(bind(op, given, backends.PORTABLE))
+
+    return jax.jvp(results, [{at: leaves[at] for at in along}], [along])[1]
+
+
+def _backward(op: Op, saved: Any, results: Any, grads: Any, backend: str) -> Any:
     found = _linear_backward(op, saved, grads, backend) if op.linear else op.backward(saved, results, grads, backend)
     if not op.linear and getattr(saved, "sources", None) and saved.sources.tables:
         found["sources"] = _table_gradients(op, saved, grads)
-    return (saved._make(map(found.get, saved._fields)),)
+    return saved._make(map(found.get, saved._fields))
 
 
 def _table_gradients(op: Op, saved: Any, grads: Any) -> Any:
@@ -93,7 +148,7 @@ def _linear_backward(op: Op, saved: Any, grads: Any, backend: str) -> Gradients:
     return {**others, "members": tuple(call(op.transposed(), saved._replace(members=tuple(grads)), backend))}
 
 
-def _abstract(*avals: Any, op: Op, tree: Any, backend: str) -> list[Any]:
+def _abstract(*avals: Any, op: Op, tree: Any, **_: Any) -> list[Any]:
     if op.linear:
         return list(tree.unflatten(avals).members)
     bare = tree.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])
@@ -113,7 +168,12 @@ def _differentiable(op: Op, given: Any) -> Any:
     return op.differentiable(given)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: Any, backend: str) -> Any:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: Any, backend: str, uses_backward: bool
+) -> Any:
+    if uses_backward:
+        results, along = _with_tangents(op, backend, [tree.unflatten(primals)], tangents)
+        return jax.tree.leaves(results), jax.tree.leaves(along)
     if not op.linear:  # Only higher derivatives come here.
         along = [ad.instantiate_zeros(tangent) for tangent in tangents]
         return jax.jvp(lambda *leaves: jax.tree.leaves(op.portable(tree.unflatten(leaves))), list(primals), along)
@@ -130,15 +190,24 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: Any, 
     return bind(op, given, backend), outs
 
 
-def _transpose(grads: Sequence[Any], *operands: Any, op: Op, tree: Any, backend: str) -> list[Any]:
+def _transpose(grads: Sequence[Any], *operands: Any, op: Op, tree: Any, backend: str, **_: Any) -> list[Any]:
     found = _unless_zero(op.transposed(), tree.unflatten(operands), grads, backend)
     return [found[index] if ad.is_undefined_primal(operand) else None for index, operand in enumerate(operands)]
 
 
-def _batch(axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], *, op: Op, tree: Any, backend: str) -> Any:
+def _batch(
+    axis: Any,
+    leaves: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    op: Op,
+    tree: Any,
+    backend: str,
+    uses_backward: bool,
+) -> Any:
     def run(is_mapped: bool, given: Any) -> Any:
         chosen, operands = op.mapped(given) if is_mapped else (op, jax.tree.map(lambda each: each.array, given))
-        return _on_mesh(bind, chosen, operands, backend)
+        return _on_mesh(_with_backward if uses_backward else bind, chosen, operands, backend)
 
     given = tree.unflatten([Batched(leaf, dim, axis) for leaf, dim in zip(leaves, dims, strict=True)])
     mapped = [any(leaf.dim is not None for leaf in jax.tree.leaves(each)) for each in apart(op, given)]
@@ -147,7 +216,6 @@ def _batch(axis: Any, leaves: Sequence[Any], dims: Sequence[int | None], *, op: 
     return jax.tree.leaves(results), [0 if each else None for each, outs in pairs for _ in jax.tree.leaves(outs)]
 
 
-_with_backward.defvjp(_forward, _backward)
 op_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose

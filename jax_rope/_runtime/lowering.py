@@ -13,7 +13,8 @@ from jax_rope._runtime import backends, compat, sharding, slices
 from jax_rope._runtime.op import Op, apart, grouped, labels_of
 from shared_specs._backends import Obstacle, choose_and_warn
 
-op_p = Primitive("rope_op")  # It takes the leaves of an Op's operands, and the parameters `op`, `tree` and `backend`.
+# It takes the leaves of an Op's operands, and the parameters `op`, `tree`, `backend` and `uses_backward`.
+op_p = Primitive("rope_op")
 # A cached rule cannot see what made its operands, and an uncached one would lower a kernel again for every layer.
 _cached_p = Primitive("rope_op_cached")
 
@@ -40,10 +41,10 @@ def jit_showing_slices(function: Callable[..., list[jax.Array]]) -> Callable[...
 
 @functools.partial(jax.jit, static_argnames=("op", "tree", "backend"))
 def _compiled(*leaves: jax.Array, op: Op, tree: Any, backend: str) -> Any:
-    return op_p.bind(*leaves, op=op, tree=tree, backend=backend)
+    return op_p.bind(*leaves, op=op, tree=tree, backend=backend, uses_backward=False)
 
 
-def _eager(*leaves: jax.Array, **params: Any) -> Any:
+def _eager(*leaves: jax.Array, uses_backward: bool, **params: Any) -> Any:
     with jax.disable_jit(False):
         return _compiled(*leaves, **params)
 
@@ -58,7 +59,7 @@ def _may_launch_locally(ctx: Any, backend: str) -> bool:
     return not all(map(backends.device_obstacle, compat.platforms(ctx)))
 
 
-def _find_slices(ctx: Any, *values: Any, op: Op, tree: Any, backend: str) -> Any:
+def _find_slices(ctx: Any, *values: Any, op: Op, tree: Any, backend: str, uses_backward: bool) -> Any:
     given = tree.unflatten(ctx.avals_in)
     sliceable = op.sliceable(given) if _may_launch_locally(ctx, backend) else ()
     names = [name for name, operand in given._asdict().items() for _ in jax.tree.leaves(operand)]

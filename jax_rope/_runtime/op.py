@@ -1,5 +1,6 @@
 """`Op`: what an operation declares. The runtime derives its derivatives, `vmap`, meshes and backends from that."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,10 @@ class Op:
 
     @property
     def saves(self) -> tuple[str, ...]:
-        """The operands and results that `backward` needs. In their NamedTuples it finds the others as None."""
+        """The operands and results that `backward` needs. In their NamedTuples it finds the others as None.
+
+        The results must be linear in the operands that are not saved.
+        """
         return ()
 
     @property
@@ -77,7 +81,10 @@ class Op:
 
         Those of the tables in `sources` are derived from `portable`, so with tables the Op saves all its operands.
         """
-        raise TypeError(f"{type(self).__name__} is not differentiable; use jax.lax.stop_gradient on its arguments")
+        raise self.no_derivative()
+
+    def no_derivative(self) -> TypeError:
+        return TypeError(f"{type(self).__name__} is not differentiable; use jax.lax.stop_gradient on its arguments")
 
     def transposed(self) -> "Op":
         raise NotImplementedError
@@ -96,7 +103,11 @@ class Op:
 
     def composed(self, given: Any, backend: str) -> Any:
         """An Op that has a backward pass of its own, but no kernel, binds other Ops here."""
-        return None
+        raise NotImplementedError
+
+    @property
+    def is_composed(self) -> bool:
+        return type(self).composed is not Op.composed
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,10 @@ class _Mapped(Op):
         return self.op.per_member
 
     @property
+    def saves(self) -> tuple[str, ...]:
+        return self.op.saves
+
+    @property
     def overwrites(self) -> tuple[str, ...]:
         return self.op.overwrites
 
@@ -146,6 +161,12 @@ class _Mapped(Op):
         labels = self.op.labels(_unmapped(given))
         letter = min(set("zyxwvutsrqponm") - set("".join(jax.tree.leaves(labels))))
         return jax.tree.map(lambda label: letter + label, labels)
+
+    def backward(self, saved: Any, results: Any, grads: Any, backend: str) -> Gradients:
+        return jax.vmap(functools.partial(self.op.backward, backend=backend))(saved, results, grads)
+
+    def no_derivative(self) -> TypeError:
+        return self.op.no_derivative()
 
     def transposed(self) -> Op:
         return _Mapped(self.op.transposed())

@@ -1,6 +1,6 @@
 """The rules of `cache.write`, `cache.write_mla` and `cache.shift`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,30 +120,64 @@ def check_write_mla(
     return [q, k_rope, latent], pool
 
 
+class Shifted(NamedTuple):
+    """What `check_shift` has found."""
+
+    cache_layout: str
+    pool: Pool
+    width: int  # of a key, with which a row begins
+    layout: str  # of the keys in `slots`
+    keys: dict[str, _checks.Unmade]  # those, against which to check the offsets
+
+
 def check_shift(
-    k_cache: Any, slots: Any, placement: str, width: Any, cache_layout: str, dtypes: Sequence[str] = DTYPES
-) -> tuple[str, _checks.Unmade, str]:
-    """Returns the cache's layout, the keys in `slots`, and their layout."""
-    _values.choice("cache_layout", cache_layout, CACHE_LAYOUTS)
-    cache_layout = LATENT if k_cache.ndim == 3 and cache_layout == "nhd" else cache_layout
-    pool = _check_cache("k_cache", k_cache, cache_layout, dtypes)
-    width = _values.integer("width", pool.width if width is None else width, least=1, most=pool.width)
-    if cache_layout == LATENT and (placement != "trailing" or width != pool.width):
+    k_cache: Any,
+    slots: Any,
+    source: Any,
+    spec: RopeSpec | Tables,
+    width: Any,
+    cache_layout: str,
+    dtypes: Sequence[str] = DTYPES,
+) -> Shifted:
+    """Refuses every call in which it would have to guess where the keys lie."""
+    is_latent = _values.choice("cache_layout", cache_layout, (*CACHE_LAYOUTS, "latent")) == "latent"
+    if k_cache.ndim == 3 and not is_latent:
         raise ValueError(
-            f"k_cache has shape {tuple(k_cache.shape)}, so it is taken for the cache of write_mla, which needs a spec "
-            "with placement='trailing' and no width; view a flat pool as pages of one slot, or as one page"
+            f"k_cache has shape {tuple(k_cache.shape)}, but needs {_described(cache_layout)}; view a flat pool as one "
+            "page, with pool[None], or pass cache_layout='latent' for the cache of write_mla"
         )
-    _check_slot_dtype(slots)
+    cache_layout = LATENT if is_latent else cache_layout
+    pool = _check_cache("k_cache", k_cache, cache_layout, dtypes)
+    if is_latent and (spec.placement != "trailing" or width not in (None, pool.width)):
+        raise ValueError("cache_layout='latent' turns the end of a row, so it needs placement='trailing' and no width")
+    if width is None and not is_latent and spec.placement == "trailing" and pool.width > spec.rotary_dim:
+        raise ValueError(
+            f"k_cache has rows of {pool.width} channels, and the spec turns the last {spec.rotary_dim} of a key; "
+            f"pass width, the key's own, which is {pool.width} unless a row also holds the value"
+        )
+    width = _values.integer("width", pool.width if width is None else width, least=1, most=pool.width)
+    _checks.check_integers("slots", slots)
     if slots.ndim not in (1, 2):
         raise ValueError(f"slots has shape {tuple(slots.shape)}; pass [tokens] or [batch, tokens]")
-    return cache_layout, _checks.Unmade((*slots.shape, pool.heads, width), "float32"), ("thd", "bshd")[slots.ndim - 1]
+    if source is not None:
+        _checks.check_integers("source", source)
+        if source.ndim != slots.ndim or tuple(source.shape) != tuple(slots.shape):
+            raise ValueError(f"source has shape {tuple(source.shape)} and slots {tuple(slots.shape)}; make them alike")
+    keys = {"each slot's key": _checks.Unmade((*slots.shape, pool.heads, width), "float32")}
+    return Shifted(cache_layout, pool, width, "thd" if slots.ndim == 1 else "bshd", keys)
 
 
-def as_angles(spec: RopeSpec | Tables, angle: Callable[[Any, Any], Any]) -> RopeSpec | Tables:
-    """Checked cos and sin may hold an amplitude, which a shift must not apply again. `angle` takes the two."""
-    if isinstance(spec, Tables) and len(spec._tables) == 2:
-        return Tables._of(spec._form, [angle(*spec._tables)])
-    return spec
+def check_repeats(slots: Any, source: Any, offsets: Any) -> None:
+    """A slot may repeat, as a shared prefix's does, if it is asked the same each time. Arrays on a device pass."""
+    if not isinstance(slots, np.ndarray) or not slots.size:
+        return
+    flat = np.where(source < 0, -1, slots).ravel() if isinstance(source, np.ndarray) else slots.ravel()
+    _, firsts, owners = np.unique(flat, return_index=True, return_inverse=True)
+    for name, values in (("source", source), ("offsets", offsets)):
+        if isinstance(values, np.ndarray):
+            by_token = np.broadcast_arrays(values, slots)[0].reshape(-1, flat.size)
+            if (clashes := (by_token != by_token[:, firsts[owners]]).any(0) & (flat >= 0)).any():
+                raise ValueError(f"slots has {flat[clashes][0]} more than once, with different entries in {name}")
 
 
 def _check_heads(named: dict[str, Any], layout: str) -> None:
@@ -197,14 +231,15 @@ def check_scale(name: str, scale: Any, cache: Any, heads: int, array_types: Any)
     return scale if scale.ndim else scale[None], 1.0
 
 
-def _check_slot_dtype(slots: Any) -> None:
-    if _checks.dtype_name(slots) not in _checks.INTEGERS:
-        raise TypeError(f"slots has dtype {_checks.dtype_name(slots)}; make them as integers")
+def check_host_scale(name: str, scale: Any) -> None:
+    """Refuses the entries of a NumPy array as it would a number. An array on a device passes."""
+    for entry in scale.ravel().tolist() if isinstance(scale, np.ndarray) else ():
+        _values.normal(name, entry)
 
 
 def check_slots(slots: Any, q: Any, layout: str) -> None:
     """Unlike positions, they cannot be shared by the sequences of a batch."""
-    _check_slot_dtype(slots)
+    _checks.check_integers("slots", slots)
     batch, length = _layouts.batch_and_length(q.shape, layout)
     shape, wanted = tuple(slots.shape), (length,) if layout == "thd" else (batch, length)
     if not (len(shape) == len(wanted) and shape == wanted) and not (shape == (length,) and batch == 1):
@@ -213,26 +248,26 @@ def check_slots(slots: Any, q: Any, layout: str) -> None:
         )
 
 
-def integer_slots(slots: Any) -> npt.NDArray[Any]:
-    array = _checks.host_array("slots", slots)
-    array = array if array.size else array.astype(np.int32)  # NumPy takes an empty list for floats.
-    _check_slot_dtype(array)
-    return array
+def check_padding_slot(padding_slot: Any) -> int:
+    """Returns -1 if there is none."""
+    return -1 if padding_slot is None else _values.integer("padding_slot", padding_slot, least=0, most=MAX_SLOTS)
 
 
-def check_distinct(slots: npt.NDArray[Any]) -> None:
-    values, counts = np.unique(slots[slots >= 0], return_counts=True)
+def check_distinct(slots: Any, padding_slot: int) -> None:
+    """An array on a device passes."""
+    if not isinstance(slots, np.ndarray):
+        return
+    values, counts = np.unique(slots[(slots >= 0) & (slots != padding_slot)], return_counts=True)
     if (counts > 1).any():
         raise ValueError(
             f"slots has {values[counts > 1][0]} more than once; give each token its own, or -1 for padding"
         )
 
 
-def host_slots(slots: Any, count: int) -> npt.NDArray[np.int32]:
-    """Slots that the host can read, as an array, refused if one repeats or is past the last of `count`."""
-    array = integer_slots(slots)
+def host_slots(name: str, slots: Any, count: int) -> npt.NDArray[np.int32]:
+    """Slots that the host can read, as an array, refused if one is past the last of `count`."""
+    array = _checks.host_integers(name, slots)
     if (bad := array >= count).any():
         at = tuple(np.argwhere(bad)[0].tolist())
-        raise ValueError(f"slots{list(at)} is {array[at]}, but the cache has only {count}")
-    check_distinct(array)
+        raise ValueError(f"{name}{list(at)} is {array[at]}, but the cache has only {count}")
     return np.where(array < 0, -1, array.astype(np.int32))

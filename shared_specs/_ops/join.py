@@ -50,7 +50,7 @@ def checked(
     for at, (q, k, v) in enumerate(streams):
         if not isinstance(norm[at], QkNorm):
             raise TypeError(f"norm[{at}] must be a QkNorm, got {type(norm[at]).__name__}")
-        members = {f"streams[{at}]'s q": q, f"streams[{at}]'s k": k, f"streams[{at}]'s v": v}
+        members = {**rotated(at, q, k), f"streams[{at}]'s v": v}
         weights = {f"norm[{at}].q_weight": norm[at].q_weight, f"norm[{at}].k_weight": norm[at].k_weight}
         check_arrays(**{"streams[0]'s q": streams[0][0], **members, **qk_norm_rules.present(weights)})
         for (name, member), first in zip(members.items(), streams[0], strict=True):
@@ -64,6 +64,17 @@ def checked(
             rotation = Tables.from_angles(zeros(q, (q.shape[_layouts.token_axis(layout)], pairs)), rotary_dim=2 * pairs)
         found.append(Stream(q, k, v, rotation, positions[at], norm[at]))
     return found
+
+
+def rotated(at: int, q: Any, k: Any) -> dict[str, Any]:
+    """The q and k of a stream, under the names that a message calls them by."""
+    return {f"streams[{at}]'s q": q, f"streams[{at}]'s k": k}
+
+
+def check_rotations(streams: Sequence[Stream], layout: str, check_sources: Callable[..., Any]) -> None:
+    """Before `in_steps`, whose calls would give the arguments other names."""
+    for at, each in enumerate(streams):
+        check_sources(rotated(at, each.q, each.k), each.spec, each.positions, layout, name=f"positions[{at}]")
 
 
 def in_steps(

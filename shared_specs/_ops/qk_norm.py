@@ -14,7 +14,7 @@ def weights_by_name(weight: Any, count: int) -> dict[str, Any]:
     weights = tuple(weight) if isinstance(weight, (tuple, list)) else (weight,) * (count if weight is None else 1)
     if len(weights) != count:
         raise ValueError(f"weight has {len(weights)} members and x has {count}; pass one for each member of x")
-    return {"weight" if count == 1 else f"weight[{index}]": each for index, each in enumerate(weights)}
+    return _checks.by_name(weights, "weight")
 
 
 def present(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,16 +27,21 @@ def check_weights(weights: Mapping[str, Any], members: Sequence[Any], layout: st
             continue
         _checks.check_float(name, weight)
         heads, width = member.shape[layout.index("h")], member.shape[-1]
-        if across_heads and tuple(weight.shape) != (heads * width,):
-            raise ValueError(
-                f"{name} has shape {tuple(weight.shape)}, but a norm across {heads} heads of {width} channels needs "
-                f"({heads * width},); for a weight of ({width},), pass across_heads=False"
-            )
-        if not across_heads and tuple(weight.shape) != (width,):
-            raise ValueError(
-                f"{name} has shape {tuple(weight.shape)}, but heads of {width} channels need ({width},): each head is "
-                f"normalised by itself. For a weight of ({heads * width},), pass across_heads=True"
-            )
+        shape, wanted = tuple(weight.shape), (heads * width if across_heads else width,)
+        if shape == wanted:
+            continue
+        if across_heads:
+            problem = f"a norm across {heads} heads of {width} channels needs {wanted}"
+        else:
+            problem = f"heads of {width} channels need {wanted}: each head is normalised by itself"
+        remedy = ""
+        if shape == (width,):
+            remedy = ". To normalise each head by itself, pass across_heads=False"
+        elif shape == (heads * width,):
+            remedy = ". If the model takes one mean over all heads, as OLMo 2 does, pass across_heads=True"
+        elif shape == (heads, width):
+            remedy = ". A weight for each head is not supported: normalise first, and pass the result without a norm"
+        raise ValueError(f"{name} has shape {shape}, but {problem}{remedy}")
 
 
 def obstacle(heads: int, width: int, across_heads: bool) -> Obstacle | None:

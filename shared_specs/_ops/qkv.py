@@ -8,9 +8,9 @@ from shared_specs import _checks, _layouts
 from shared_specs._backends import Obstacle
 from shared_specs._ops import gemm as gemm_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._qk_norm import QkNorm
+from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._rotation import Rotation
-from shared_specs._values import choice, constant, integer
+from shared_specs._values import choice, constant, flag, integer
 
 ORDERS = ("blocked", "grouped")
 
@@ -139,11 +139,11 @@ def norm_weights(norm: Any) -> dict[str, Any]:
     return {"norm.q_weight": q_weight, "norm.k_weight": k_weight}
 
 
-def check_members(packed: Any, packing: Packing, norm: QkNorm | None, layout: str) -> list[_checks.Unmade]:
+def check_members(packed: Any, packing: Packing, norm: QkNorm | None, layout: str) -> dict[str, _checks.Unmade]:
     """Returns q and k, against which to check the positions."""
     members = [_checks.Unmade(shape, packed.dtype) for shape in packing.shapes(packed.shape, layout)[:2]]
     qk_norm_rules.check_weights(norm_weights(norm), members, layout, norm is not None and norm.across_heads)
-    return members
+    return {"the resulting q": members[0], "the resulting k": members[1]}
 
 
 def fusion_obstacle(x: Any, width: int, rotation: Rotation, across_heads: bool) -> Obstacle | None:
@@ -158,6 +158,15 @@ def fusion_obstacle(x: Any, width: int, rotation: Rotation, across_heads: bool) 
 def initial_bound(features: int) -> float:
     """Of a module's uniform weights, as in `torch.nn.Linear`."""
     return float(features**-0.5)
+
+
+def module_norm(qk_norm: Any, eps: Any, zero_centered: Any, across_heads: Any) -> Options:
+    """A module's options, which must not describe a norm that it lacks."""
+    options = Options.checked(eps, zero_centered, across_heads)
+    for name in ("zero_centered", "across_heads") if not flag("qk_norm", qk_norm) else ():
+        if getattr(options, name):
+            raise ValueError(f"{name}=True describes a norm, but qk_norm is False; pass qk_norm=True, or leave it out")
+    return options
 
 
 def module_shapes(

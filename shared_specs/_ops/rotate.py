@@ -1,6 +1,6 @@
 """The rules of `apply`, which every operation that rotates follows too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,40 +32,46 @@ def check_module_spec(spec: RopeSpec) -> None:
     rotation_key(spec, inverse=False)
 
 
-def check_call(members: Sequence[Any], spec: RopeSpec, positions: Any, layout: str) -> None:
+def check_call(members: Mapping[str, Any], spec: RopeSpec, positions: Any, layout: str, name: str) -> None:
+    """`members` are what rotates, and `name` is the argument that held `positions`, as the caller knows them."""
     check_members(members, spec.rotary_dim, layout)
-    _check_position_dtype(positions)
-    check_position_shape("positions", positions, tuple(members[0].shape), layout, spec._axis_count)
+    _check_position_dtype(name, positions)
+    check_position_shape(name, positions, members, layout, spec._axis_count)
 
 
-def check_members(members: Sequence[Any], rotary_dim: int, layout: str) -> None:
+def check_members(members: Mapping[str, Any], rotary_dim: int, layout: str) -> None:
     choice("layout", layout, LAYOUTS)
-    for index, member in enumerate(members):
-        name, shape = "x" if len(members) == 1 else f"x[{index}]", tuple(member.shape)
+    for name, member in members.items():
         check_float(name, member)
         check_rank(name, member, layout)
-        if shape[-1] < rotary_dim:
+        if member.shape[-1] < rotary_dim:
             raise ValueError(
-                f"{name} has shape {shape}, so its heads are narrower than rotary_dim={rotary_dim}; "
-                f"use a rotary_dim of at most {shape[-1]}"
+                f"{name} has shape {tuple(member.shape)}, so its heads are narrower than rotary_dim={rotary_dim}; "
+                f"use a rotary_dim of at most {member.shape[-1]}"
             )
-        if batch_and_length(shape, layout) != batch_and_length(members[0].shape, layout):
+        if batch_and_length(member.shape, layout) != tokens(members, layout):
+            first = next(iter(members))
             raise ValueError(
-                f"{name} has shape {shape} and x[0] has {tuple(members[0].shape)}, which are different tokens in "
-                f"layout={layout!r}; check the layout, or rotate them in separate calls"
+                f"{name} has shape {tuple(member.shape)} and {first} has {tuple(members[first].shape)}, which are "
+                f"different tokens in layout={layout!r}; check the layout, or rotate them in separate calls"
             )
 
 
-def _check_position_dtype(positions: Any) -> None:
+def tokens(members: Mapping[str, Any], layout: str) -> tuple[int, int]:
+    """The batch size and the length."""
+    return batch_and_length(members[next(iter(members))].shape, layout)
+
+
+def _check_position_dtype(name: str, positions: Any) -> None:
     if dtype_name(positions) not in (*INTEGERS, "float32", "float64"):
         raise TypeError(
-            f"positions has dtype {dtype_name(positions)}, which cannot count tokens exactly; "
+            f"{name} has dtype {dtype_name(positions)}, which cannot count tokens exactly; "
             "make them as integers, float32 or float64"
         )
 
 
-def check_position_shape(name: str, positions: Any, x_shape: _Shape, layout: str, axis_count: int) -> None:
-    shape, (batch, length) = tuple(positions.shape), batch_and_length(x_shape, layout)
+def check_position_shape(name: str, positions: Any, members: Mapping[str, Any], layout: str, axis_count: int) -> None:
+    shape, (batch, length) = tuple(positions.shape), tokens(members, layout)
     if not shape:
         if length == 1:
             return
@@ -82,22 +88,28 @@ def check_position_shape(name: str, positions: Any, x_shape: _Shape, layout: str
     elif axis_count:
         allowed += [(axis_count, length)]
     hint = f"; a spec with axes takes its {axis_count} axes first, or rank 1 for text only" if axis_count else ""
-    check_shape(name, shape, allowed, x_shape, layout, hint)
+    check_shape(name, shape, allowed, members, layout, hint)
 
 
-def check_shape(name: str, shape: _Shape, allowed: Sequence[_Shape], x_shape: _Shape, layout: str, hint: str) -> None:
+def check_shape(
+    name: str, shape: _Shape, allowed: Sequence[_Shape], members: Mapping[str, Any], layout: str, hint: str
+) -> None:
     for option in allowed:
         if len(shape) == len(option) and shape == option:
             return
     options = " or ".join(dict.fromkeys(str(option) for option in allowed))
-    raise ValueError(f"{name} has shape {shape}, but x {x_shape} in layout={layout!r} needs {options}{hint}")
+    first = next(iter(members))
+    raise ValueError(
+        f"{name} has shape {shape}, but {first} {tuple(members[first].shape)} in layout={layout!r} needs "
+        f"{options}{hint}"
+    )
 
 
-def host_positions(positions: Any) -> npt.NDArray[Any]:
+def host_positions(positions: Any, name: str = "positions") -> npt.NDArray[Any]:
     """Positions that the host can read, as an array, refused if one is out of range."""
-    array = host_array("positions", positions)
-    _check_position_dtype(array)
+    array = host_array(name, positions)
+    _check_position_dtype(name, array)
     if (bad := ~(np.abs(array.astype(np.float64)) < POSITION_LIMIT)).any():
         at = tuple(np.argwhere(bad)[0].tolist())
-        raise ValueError(f"positions{list(at)} is {array[at]}; positions must be finite, with |p| < 2**31")
+        raise ValueError(f"{name}{list(at)} is {array[at]}; {name} must be finite, with |p| < 2**31")
     return array

@@ -1,12 +1,12 @@
 """The rules of a call that has `Tables` in place of a spec."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _layouts, _values
+from shared_specs import _checks, _values
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._tables import NAMES, Tables
 
@@ -15,15 +15,14 @@ def by_name(tables: Tables) -> dict[str, Any]:
     return dict(zip(NAMES[len(tables._tables)], tables._tables, strict=False))
 
 
-def check_call(members: Sequence[Any], given: Tables, rows: Any, layout: str) -> list[Any]:
+def check_call(members: Mapping[str, Any], given: Tables, rows: Any, layout: str, rows_name: str) -> list[Any]:
     """Returns the arrays. One that broadcasts against x comes back as a view without its dimension for the heads."""
     tables, rotary_dim, axis_count = list(given._tables), given.rotary_dim, _values.constant(given._axis_count)
     rotate_rules.check_members(members, rotary_dim, layout)
-    x_shape = tuple(members[0].shape)
-    batch, length = _layouts.batch_and_length(x_shape, layout)
+    batch, length = rotate_rules.tokens(members, layout)
     if rows is not None:
-        _check_row_dtype(rows)
-        rotate_rules.check_position_shape("rows", rows, x_shape, layout, axis_count)
+        _checks.check_integers(rows_name, rows)
+        rotate_rules.check_position_shape(rows_name, rows, members, layout, axis_count)
     lead = (axis_count,) if axis_count else ()
     for name, table in by_name(given).items():
         shape, dtype = tuple(table.shape), _checks.dtype_name(table)
@@ -47,7 +46,7 @@ def check_call(members: Sequence[Any], given: Tables, rows: Any, layout: str) ->
                 name,
                 shape,
                 allowed,
-                x_shape,
+                members,
                 layout,
                 "; pass rows= (or rows after the Tables) to pick from a longer table",
             )
@@ -59,24 +58,17 @@ def check_call(members: Sequence[Any], given: Tables, rows: Any, layout: str) ->
     return [table.swapaxes(-3, -2) if layout == "sbhd" else table for table in tables]
 
 
-def _check_row_dtype(rows: Any) -> None:
-    if _checks.dtype_name(rows) not in _checks.INTEGERS:
-        raise TypeError(f"rows has dtype {_checks.dtype_name(rows)}; make them as integers")
-
-
-def host_rows(rows: Any, table: Any) -> npt.NDArray[Any]:
+def host_rows(rows: Any, table: Any, name: str) -> npt.NDArray[Any]:
     """Rows that the host can read, as an array, refused if one is outside the table."""
-    array = integer_rows(rows)
+    array = _checks.host_integers(name, rows)
     if table.ndim in (2, 3) and (bad := (array < 0) | (array >= table.shape[-2])).any():
         at = tuple(np.argwhere(bad)[0].tolist())
         raise ValueError(
-            f"rows{list(at)} is {array[at]}; it must be at least 0 and below the table's {table.shape[-2]}"
+            f"{name}{list(at)} is {array[at]}; it must be at least 0 and below the table's {table.shape[-2]}"
         )
     return array
 
 
-def integer_rows(rows: Any) -> npt.NDArray[Any]:
-    array = _checks.host_array("rows", rows)
-    array = array if array.size else array.astype(np.int32)  # NumPy takes an empty list for floats.
-    _check_row_dtype(array)
-    return array
+def per_token_name(spec: Any, name: str) -> str:
+    """What messages call the argument `name`. The manual calls `positions` rows once they follow `Tables`."""
+    return name.replace("positions", "rows") if isinstance(spec, Tables) else name

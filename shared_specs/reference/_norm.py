@@ -30,7 +30,7 @@ def rms_norm_apply(
     """
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
     rotate_rules.rotation_key(spec, False)
-    rotate_rules.check_members(members, spec.rotary_dim, layout)
+    rotate_rules.check_members(_checks.by_name(members), spec.rotary_dim, layout)
     weights = qk_norm_rules.weights_by_name(weight, len(members))
     _checks.check_arrays((np.ndarray,), "a NumPy array", **qk_norm_rules.present(weights))
     options = Options.checked(eps, zero_centered, across_heads)

@@ -1,6 +1,6 @@
 """The rotation, by positions or by the caller's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,9 @@ def apply(
     """
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
     rotate_rules.rotation_key(spec, inverse)
+    tables, positions = sources(_checks.by_name(members), spec, positions, layout)
     if isinstance(spec, Tables):
-        return _checks.repack(x, _by_tables(members, spec, positions, layout, inverse))
-    positions = _checks.host_array("positions", positions)
-    rotate_rules.check_call(members, spec, positions, layout)
+        return _checks.repack(x, _by_tables(members, spec._form, tables, positions, layout, inverse))
 
     by_axis = _layouts.align_positions(positions.astype(np.float64), layout, spec.axes is not None)
     axes = list(spec.axes) if spec.axes and len(by_axis) > 1 else [0]
@@ -84,11 +83,23 @@ def apply_angles(
     return apply(x, tables, rows, layout=layout, inverse=inverse)
 
 
-def _by_tables(members: Sequence[Any], given: Tables, rows: Any, layout: str, inverse: bool) -> list[_Floats]:
-    form, tables = given._form, [_checks.host_array(*named) for named in table_rules.by_name(given).items()]
-    rows = None if rows is None else table_rules.integer_rows(rows)
-    tables = table_rules.check_call(members, Tables._of(form, tables), rows, layout)
+def sources(
+    members: Mapping[str, Any], spec: RopeSpec | Tables, per_token: Any, layout: str, name: str = "positions"
+) -> tuple[list[Any], Any]:
+    """Any tables, and the positions or rows, as checked arrays. `members` and `name` are as the caller knows them."""
+    rotate_rules.rotation_key(spec, False)
+    name = table_rules.per_token_name(spec, name)
+    if not isinstance(spec, Tables):
+        rotate_rules.check_call(members, spec, positions := _checks.host_array(name, per_token), layout, name)
+        return [], positions
+    tables = [_checks.host_array(*named) for named in table_rules.by_name(spec).items()]
+    rows = None if per_token is None else _checks.host_integers(name, per_token)
+    return table_rules.check_call(members, Tables._of(spec._form, tables), rows, layout, name), rows
 
+
+def _by_tables(
+    members: Sequence[Any], form: Form, tables: Sequence[Any], rows: Any, layout: str, inverse: bool
+) -> list[_Floats]:
     entries = [_entries(table.astype(np.float64), rows, form, layout) for table in tables]
     with np.errstate(invalid="ignore", divide="ignore"):
         if len(entries) == 1:

@@ -20,7 +20,7 @@ from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs.reference._norm import normalise, rms_norm_apply
-from shared_specs.reference._rotation import apply
+from shared_specs.reference._rotation import apply, sources
 
 __all__ = ["shift", "write", "write_mla"]
 
@@ -43,16 +43,18 @@ def write(
     return_key: bool = False,
     cache_layout: str = "nhd",
     layout: str = "thd",
+    padding_slot: int | None = None,
 ) -> Written:
     """q and k take the `norm` and rotate. Then each token's k and v, over their scales, go to the row of its slot."""
     weights = qkv_rules.norm_weights(norm)
     _check_arrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout, _DTYPES)
+    sources({"q": q, "k": k}, spec, positions, layout)
     if norm is None:
         q, k = apply((q, k), spec, positions, layout=layout)
     else:
         q, k = rms_norm_apply((q, k), [*weights.values()], spec, positions, layout=layout, **norm._options._asdict())
-    slots, q = _slots_and_queries(slots, q, pool, layout)
+    slots, q = _slots_and_queries(slots, padding_slot, q, pool, layout)
     keys = _scaled("k_scale", k_scale, _by_token(k, layout), k_cache)
     values = _scaled("v_scale", v_scale, _by_token(v, layout), k_cache if v_cache is None else v_cache)
     if v_cache is None:
@@ -75,15 +77,17 @@ def write_mla(
     eps: float = 1e-6,
     scale: Any = None,
     layout: str = "thd",
+    padding_slot: int | None = None,
 ) -> WrittenMla:
     """q and `k_rope` rotate. A row is the latent, normalised if there is a `weight`, and then `k_rope`."""
     mla_key(spec)
     _check_arrays(q=q, latent=latent, k_rope=k_rope, cache=cache, **qk_norm_rules.present({"weight": weight}))
     xs, pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout, _DTYPES)
     options = Options.checked(eps, False, False)
+    sources({"q": q, "k_rope": xs[1]}, spec, positions, layout)
     q, k_rope = apply(xs[:2], spec, positions, layout=layout)
     latent = xs[2] if weight is None else normalise(xs[2], weight, options, layout)
-    slots, q = _slots_and_queries(slots, q, pool, layout)
+    slots, q = _slots_and_queries(slots, padding_slot, q, pool, layout)
     rows = _scaled("scale", scale, np.concatenate([_by_token(x, layout) for x in (latent, k_rope)], -1), cache)
     return WrittenMla(q, _stored(cache, slots, rows, cache_rules.LATENT))
 
@@ -94,26 +98,42 @@ def shift(
     spec: RopeSpec | Tables,
     offsets: Any = None,
     *,
+    source: Any = None,
     width: int | None = None,
     cache_layout: str = "nhd",
 ) -> Any:
-    """The keys in `slots` rotate by `offsets`, in the pairing that they were written in and with no amplitude."""
+    """Each slot takes the row that its `source` had before the call, with the key in it rotated by its offset.
+
+    That rotation is in the pairing that the key was written in, and has no amplitude.
+    """
     _check_arrays(k_cache=k_cache)
     rotate_rules.rotation_key(spec, False)
-    cache_rules.check_distinct(slots := cache_rules.integer_slots(slots))
-    cache_layout, keys, layout = cache_rules.check_shift(k_cache, slots, spec.placement, width, cache_layout, _DTYPES)
+    slots = _checks.host_integers("slots", slots)
+    source = slots if source is None else _checks.host_integers("source", source)
+    found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout, _DTYPES)
     if offsets is not None and not np.ndim(offsets):
         offsets = np.full(slots.shape[-1], offsets)
-    pool, pairing, width = Pool.of(k_cache.shape, cache_layout), spec.pairing.split("_to_")[-1], keys.shape[-1]
-    turn: Any = cache_rules.as_angles(spec, lambda cos, sin: np.arctan2(sin.astype(float), cos.astype(float)))
-    if isinstance(turn, Tables):
-        turn = Tables._of(turn._form._replace(pairing=pairing, amplitude=1.0), turn._tables)
-    else:
-        turn = dataclasses.replace(turn, scaling=None, frequencies=turn.inv_freq, amplitude=1.0, pairing=pairing)
-    at = cache_rules.index(cache_layout, *np.divmod(np.clip(slots.ravel(), 0, pool.slots - 1), pool.page_size))
+    tables, offsets = sources(found.keys, spec, offsets, found.layout, "offsets")
+    cache_rules.check_repeats(slots, source, offsets)
+
+    pool, read = found.pool, source.astype(np.int64).ravel()
+    at = cache_rules.index(found.cache_layout, *np.divmod(np.clip(read, 0, pool.slots - 1), pool.page_size))
     rows = k_cache[at].astype(np.float64).reshape(*slots.shape, pool.heads, pool.width)
-    rows[..., :width] = apply(rows[..., :width], turn, offsets, layout=layout)
-    return _stored(k_cache, slots.ravel(), _by_token(rows, layout), cache_layout)
+    rows[source >= pool.slots] = np.nan  # as on a device
+    keys = rows[..., : found.width]
+    keys[...] = apply(keys, _turn_alone(spec, tables), offsets, layout=found.layout)
+    written = np.where(read < 0, -1, slots.astype(np.int64).ravel())
+    return _stored(k_cache, written, _by_token(rows, found.layout), found.cache_layout)
+
+
+def _turn_alone(spec: RopeSpec | Tables, tables: Sequence[Any]) -> RopeSpec | Tables:
+    """Without its amplitude, which cos and sin may hold, and without its change of pairing."""
+    pairing = spec.pairing.split("_to_")[-1]
+    if not isinstance(spec, Tables):
+        frequencies = spec.inv_freq.tolist()
+        return dataclasses.replace(spec, scaling=None, frequencies=frequencies, amplitude=1.0, pairing=pairing)
+    angles = tables[0] if len(tables) == 1 else np.arctan2(tables[1].astype(float), tables[0].astype(float))
+    return Tables._of(spec._form._replace(pairing=pairing, amplitude=1.0), [angles])
 
 
 def _check_arrays(**named: Any) -> None:
@@ -127,10 +147,12 @@ def _by_token(x: Any, layout: str) -> Any:
     return x.reshape(np.prod(x.shape[:-2]), *x.shape[-2:])
 
 
-def _slots_and_queries(slots: Any, q: Any, pool: Pool, layout: str) -> tuple[Any, Any]:
+def _slots_and_queries(slots: Any, padding_slot: Any, q: Any, pool: Pool, layout: str) -> tuple[Any, Any]:
     """As on a device, a slot past the end makes its q NaN."""
-    cache_rules.check_distinct(slots := cache_rules.integer_slots(slots))
+    slots, padding_slot = _checks.host_integers("slots", slots), cache_rules.check_padding_slot(padding_slot)
+    cache_rules.check_distinct(slots, padding_slot)
     cache_rules.check_slots(slots, q, layout)
+    slots = np.where(slots == padding_slot, -1, slots.astype(np.int64))
     past = _layouts.align_positions(slots, layout, False)[0][..., None] >= pool.slots
     return slots.ravel(), np.where(past, np.nan, q)
 

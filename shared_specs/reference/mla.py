@@ -11,7 +11,7 @@ from shared_specs._ops import projection as projection_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs.reference import mxfp8
-from shared_specs.reference._rotation import apply
+from shared_specs.reference._rotation import apply, sources
 
 __all__ = ["project_q", "split_kv"]
 
@@ -23,6 +23,7 @@ def split_kv(
     _checks.check_arrays((np.ndarray,), "a NumPy array", kv=kv, k_rope=k_rope)
     mla_kv_rules.mla_key(spec)
     v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
+    sources({"k_rope": k_rope}, spec, positions, layout)
     plain, value = np.split(kv.astype(np.float64), [kv.shape[-1] - v_dim], axis=-1)
     shared = np.broadcast_to(apply(k_rope, spec, positions, layout=layout), (*kv.shape[:-1], spec.rotary_dim))
     return np.concatenate([plain, shared], axis=-1), value
@@ -42,9 +43,10 @@ def project_q(
     """`x @ weight.T`, cut into heads and rotated. With `quantize`, that is rounded to float32 and quantised."""
     _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, weight=weight)
     mla_kv_rules.mla_key(spec)
-    shape = projection_rules.check_projection(x, weight, spec.rotary_dim, heads, None, layout).shape
-    width, axis = shape[-1], _layouts.token_axis(layout)
-    blocked_scales.check("the query", shape, quantize, axis, scale_layout)
+    unmade = projection_rules.check_projection(x, weight, spec.rotary_dim, heads, None, layout)
+    sources({"the resulting query": unmade}, spec, positions, layout)
+    width, axis = unmade.shape[-1], _layouts.token_axis(layout)
+    blocked_scales.check("the query", unmade.shape, quantize, axis, scale_layout)
     product = (x.astype(np.float64) @ weight.astype(np.float64).T).reshape(*x.shape[:-1], heads, width)
     query = apply(np.moveaxis(product, -2, layout.index("h")), spec, positions, layout=layout)
     if quantize is None:

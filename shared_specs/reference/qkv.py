@@ -15,7 +15,7 @@ from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs.reference._norm import rms_norm_apply
-from shared_specs.reference._rotation import apply
+from shared_specs.reference._rotation import apply, sources
 
 __all__ = ["join", "project", "split"]
 
@@ -36,7 +36,7 @@ def split(
     _checks.check_arrays((np.ndarray,), "a NumPy array", packed=packed, **qk_norm_rules.present(weights))
     rotate_rules.rotation_key(spec, False)
     packing = qkv_rules.check_packed(packed, spec.rotary_dim, heads, kv_heads, order, layout)
-    qkv_rules.check_members(packed, packing, norm, layout)
+    sources(qkv_rules.check_members(packed, packing, norm, layout), spec, positions, layout)
 
     if order == "blocked":
         owners = "q" * heads + "k" * kv_heads + "v" * kv_heads
@@ -96,5 +96,6 @@ def join(
     """Each stream's q and k take its norm, and rotate unless its spec is None. Then the streams are concatenated."""
     check_arrays = functools.partial(_checks.check_arrays, (np.ndarray,), "a NumPy array")
     found = join_rules.checked(streams, spec, positions, norm, layout, check_arrays, lambda _, shape: np.zeros(shape))
+    join_rules.check_rotations(found, layout, sources)
     q, k, v = join_rules.in_steps(found, rms_norm_apply, np.concatenate, layout)
     return q, k, v.astype(np.float64)

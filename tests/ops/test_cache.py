@@ -1,18 +1,22 @@
 """`cache.write`, `cache.write_mla` and `cache.shift` on every backend."""
 
 import dataclasses
+import importlib
 
 import numpy as np
 import pytest
 
 from shared_specs import QkNorm, RopeSpec, Tables, Yarn, mrope_axes, reference
-from tests.backends import Torch, frameworks, noise, recent_backends, recent_kernels
+from shared_specs._testing.accuracy import half_ulp
+from tests.backends import Jax, Torch, frameworks, noise, recent_backends, recent_kernels
 from tests.covering import covering, exhaustive
+from tests.machine import GPU
 from tests.serving import E4M3, E5M2, check, gain, mla_call, on, slots_for, typed, write_call
 
 _ANGLES = noise(7, 16) * 3
 _YARN = RopeSpec(32, scaling=Yarn(4.0, 64), pairing="adjacent_to_half")
 _MROPE = RopeSpec(16, axes=mrope_axes([2, 3, 3], "interleaved"))
+_TRAILING = RopeSpec(16, placement="trailing")
 _NORM = QkNorm(gain(32), gain(32, 1))
 
 WRITES = {
@@ -40,6 +44,8 @@ _MORE_WRITES = {
     "angles": write_call(Tables.from_angles(_ANGLES[:3], rotary_dim=32, amplitude=1.5), positions=None),
     "qwen3": write_call(None, (5,), (32, 8), (128, 128), norm=QkNorm(gain(128), gain(128, 1)), cache=E4M3),
     "gemma": write_call(None, (3,), (8, 4), (256, 256), norm=QkNorm(gain(256), gain(256, 1), zero_centered=True)),
+    "no key heads": write_call(None, (3,), (2, 0)),
+    "a slot for padding": write_call(None, (4,), slots=np.int32([0, 5, 0, -1]), padding_slot=0),
     "only padding": write_call(slots=np.int32([-1, -7, -1])),
     "unsigned slots": write_call(slots=np.uint8([3, 200, 0])),
     "a prefill": write_call(None, (70,), (8, 2), (128, 128), pages=(5, 16), norm=QkNorm(gain(128), None)),
@@ -100,6 +106,20 @@ def test_a_value_is_divided_and_rounded_once_and_saturates(backend, dtype, scale
     np.testing.assert_array_equal(np.delete(got, 256), np.delete(wanted.view(np.uint8), 256))
 
 
+@frameworks
+def test_a_slot_for_padding_and_a_cache_without_heads_store_nothing(backend):
+    for name in ("a slot for padding", "no key heads"):
+        check(backend, "write", _MORE_WRITES[name])
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("scale", [np.float32([0, 2]), np.array(0.0, np.float32), np.float32([np.nan])], ids=str)
+def test_a_numpy_scale_is_refused_as_a_number_would_be(scale):
+    backend = Jax("xla")
+    with pytest.raises(ValueError, match=r"k_scale must be (positive|finite)"):
+        backend.package.cache.write(**on(backend, write_call(cache=E4M3)), k_scale=scale)
+
+
 @recent_backends
 def test_a_scale_on_the_device_that_is_not_positive_gives_nan(backend):
     found = check(backend, "write", write_call(cache=E4M3, k_scale=np.float32([0, 2]), v_scale=np.float32([-1])))
@@ -157,16 +177,32 @@ SHIFTS = {
     "8 bits, beside the values": _shift_call(
         RopeSpec(16, placement="trailing"), (3, 2, 4, 64), E4M3, offsets=-5, width=32, cache_layout="hnd"
     ),
+    "rows that move onto each other": _shift_call(
+        _YARN, (3, 4, 2, 56), tokens=(5,), slots=np.int32([1, 2, 3, 7, 8]), source=np.int32([0, 1, 2, -1, 12]), width=40
+    ),
+    "a slot that repeats": _shift_call(
+        Tables(2 * np.cos(_ANGLES), 2 * np.sin(_ANGLES), rotary_dim=32),
+        (3, 4, 2, 32),
+        slots=np.int32([[4, 5, 0], [4, 5, 9]]),
+        offsets=3,
+    ),
 }
 _MORE_SHIFTS = {
     "axes": _shift_call(_MROPE, (3, 4, 3, 24), "float32", (2, 2)),
-    "a latent cache": _shift_call(RopeSpec(16, pairing="adjacent", placement="trailing"), (3, 4, 80), E5M2),
+    "a latent cache": _shift_call(
+        RopeSpec(16, pairing="adjacent", placement="trailing"), (3, 4, 80), E5M2, cache_layout="latent"
+    ),
     "tables": _shift_call(
         Tables(2 * np.cos(_ANGLES), 2 * np.sin(_ANGLES), rotary_dim=32), (3, 4, 2, 32), offsets=[6, 0, 2]
     ),
     "slots outside": _shift_call(
         RopeSpec(6), (3, 4, 1, 7), "float16", slots=np.int32([12, -1, 3]), offsets=np.array(7, np.int32)
     ),
+    "a latent that moves": _shift_call(
+        RopeSpec(16, placement="trailing"), (3, 4, 80), E4M3, source=[3, 3, 0], cache_layout="latent"
+    ),
+    "a list that repeats": _shift_call(RopeSpec(32), (3, 4, 2, 32), slots=[4, 7, 4], offsets=[-3, 9, -3]),
+    "no tokens": _shift_call(RopeSpec(32), (3, 4, 2, 32), slots=[], offsets=5, source=[]),
     "llama": _shift_call(RopeSpec(128), (3, 4, 8, 128), tokens=(9,)),
 }
 
@@ -188,6 +224,28 @@ def test_shifted_keys_are_those_written_at_the_later_positions(by_tables):
     np.testing.assert_allclose(shifted, reference.cache.write(**call | {"positions": [51, 2, 10]}).k_cache, atol=1e-12)
 
 
+@frameworks
+@pytest.mark.parametrize("dtype", ["bfloat16", E4M3])
+def test_a_context_slides_for_ten_thousand_steps_and_stays_accurate(backend, dtype):
+    """The sinks in slots 0 and 1 move up at each step, from their untouched copies in slots 2 and 3."""
+    spec, steps, keys = RopeSpec(16), 10_000, noise(2, 1, 16)
+    first = typed(reference.apply(keys, spec, [0, 1], layout="thd"), dtype)
+    cache, slots, source = on(backend, np.concatenate([first, first])[None]), *map(backend.array, ([0, 1], [2, 3]))
+
+    def step(offset, cache):
+        return backend.package.cache.shift(cache, slots, spec, offset, source=source, backend=backend.name)
+
+    if isinstance(backend, Jax):
+        cache = importlib.import_module("jax").lax.fori_loop(1, steps + 1, step, cache)
+    else:
+        for offset in range(1, steps + 1, 1 if GPU else 101):  # No step depends on an earlier one.
+            cache = step(offset, cache)
+    exact = reference.apply(keys, spec, [steps, steps + 1], layout="thd")
+    error = np.linalg.norm(backend.numpy(cache)[0, :2] - exact) / np.linalg.norm(exact)
+    assert error < 2 * half_ulp(np.float64(1), dtype)
+    np.testing.assert_array_equal(backend.numpy(cache)[0, 2:], first.astype(float))
+
+
 _BAD_WRITES = {
     "k_cache has shape .* k needs": {"k_cache": noise(3, 4, 2, 16)},
     "v_cache has shape .* v and k_cache need": {"v_cache": noise(3, 5, 2, 32)},
@@ -198,7 +256,9 @@ _BAD_WRITES = {
     "view the bytes": {"v_cache": np.zeros((3, 4, 2, 32), np.uint8)},
     "same number of heads": {"v": noise(3, 1, 32)},
     "different tokens": {"v": noise(2, 2, 32)},
-    "narrower than rotary_dim": {"spec": RopeSpec(64)},
+    "^q has shape .* narrower than rotary_dim": {"spec": RopeSpec(64)},
+    "padding_slot must be at least 0": {"padding_slot": -1},
+    "A weight for each head is not supported": {"norm": QkNorm(noise(4, 32), None)},
     "v_scale is for an 8-bit cache": {"v_scale": 1.0},
     "k_scale must be positive": {"k_scale": 0.0},
     "k_scale must be a real number": {"k_scale": [1.0]},
@@ -208,7 +268,7 @@ _BAD_WRITES = {
     "slots has dtype float32": {"slots": np.float32([0, 1, 2])},
     r"slots\[2\] is 12, but the cache has only 12": {"slots": [0, 1, 12]},
     "slots has 4 more than once": {"slots": [4, -1, 4]},
-    "positions has shape": {"positions": np.int32([1, 2])},
+    "positions has shape .* but q": {"positions": np.int32([1, 2])},
     "norm.k_weight has shape": {"norm": QkNorm(None, gain(16))},
     "return_key must be": {"return_key": 1},
     "backend must be": {"backend": "fast"},
@@ -224,10 +284,17 @@ _BAD_MLA = {
 _BAD_SHIFTS = {
     "width must be at most 32": {"width": 64},
     "narrower than rotary_dim": {"width": 16},
-    "positions has shape": {"offsets": [1, 2]},
-    "more than once": {"slots": [1, 1, 2]},
-    "view a flat pool": {"k_cache": noise(12, 2, 32)},
-    "and no width": {"k_cache": noise(3, 4, 80), "spec": RopeSpec(16, placement="trailing"), "width": 16},
+    "offsets has shape .* each slot's key": {"offsets": [1, 2]},
+    r"offsets\[1\] is 2147483648": {"offsets": [0, 2**31, 0]},
+    "1 more than once, with different entries in offsets": {"slots": [1, 1, 2], "offsets": [4, 5, 4]},
+    "1 more than once, with different entries in source": {"slots": [1, 1, 2], "offsets": 4, "source": [0, 3, 3]},
+    "source has shape": {"source": [1, 2]},
+    "source has dtype": {"source": np.float32([1, 2, 3])},
+    r"source\[2\] is 12, but the cache has only 12": {"source": [1, 2, 12]},
+    "view a flat pool .* or pass cache_layout='latent'": {"k_cache": noise(12, 2, 32), "spec": _TRAILING},
+    "pass width, the key's own": {"spec": _TRAILING},
+    "and no width": {"k_cache": noise(3, 4, 80), "spec": _TRAILING, "width": 16, "cache_layout": "latent"},
+    "needs placement='trailing'": {"k_cache": noise(3, 4, 80), "cache_layout": "latent"},
     r"pass \[tokens\]": {"slots": np.zeros((1, 1, 3), np.int32)},
 }
 _GOOD = {

@@ -106,10 +106,17 @@ def check(backend, call, name=None):
         assert np.linalg.norm(got - want) <= 0.01 * np.linalg.norm(want)
 
 
-@pytest.mark.at_most(4)
-@recent_backends
+@pytest.mark.covering
+@recent_kernels
 @pytest.mark.parametrize("name", SPECS)
 def test_forward_and_backward(backend, name):
+    check(backend, SPECS[name])
+
+
+@pytest.mark.at_most(2)
+@frameworks
+@pytest.mark.parametrize("name", SPECS)
+def test_the_portable_backends(backend, name):
     check(backend, SPECS[name])
 
 

@@ -43,7 +43,6 @@ def assert_alike(backend, actual, expected, tolerance):
         assert np.linalg.norm(backend.numpy(got) - want) <= tolerance * np.linalg.norm(want)
 
 
-@pytest.mark.at_most(4)
 @backends
 @covering(name=CALLS, form=["angles", "cos and sin"], rows=[False, True])
 def test_tables_give_what_their_spec_gives(backend, name, form, rows):
@@ -66,7 +65,6 @@ def test_tables_give_what_their_spec_gives(backend, name, form, rows):
     assert_alike(backend, grads, map(backend.numpy, results(SPEC, backend.array(POSITIONS))[1]), 1e-3)
 
 
-@pytest.mark.at_most(4)
 @pytest.mark.filterwarnings("ignore:rope-kernels")
 @backends
 @covering(name=CALLS)

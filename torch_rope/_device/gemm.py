@@ -117,7 +117,8 @@ class Product:
             "length": length,
             "SHAPE": _Shape(columns, x.shape[-1], tile, tuple(firsts)),
             "num_warps": tile.warps,
-            "num_stages": tile.stages,
+            # With one step in depth, Triton would pipeline the epilogue's loads, and can fail at that.
+            "num_stages": tile.stages if x.shape[-1] > tile.depth else 1,
         }
 
 

@@ -20,6 +20,7 @@ class Slots(NamedTuple):
     inner_step: int
     page_size: int
     end: int
+    padding_slot: int  # -1 if only negative slots are padding
 
 
 class Scale(NamedTuple):
@@ -28,9 +29,9 @@ class Scale(NamedTuple):
     number: float  # if there is no tensor
 
 
-def slots_of(walk: Walk, slots: torch.Tensor, pool: Pool) -> Slots:
+def slots_of(walk: Walk, slots: torch.Tensor, pool: Pool, padding_slot: int = -1) -> Slots:
     steps = indexing.steps(_layouts.align_positions(slots, walk.layout, False)[0], walk.outer, walk.inner)
-    return Slots(slots, *map(indexing.hidden, (*steps, pool.page_size, pool.slots)))
+    return Slots(slots, *map(indexing.hidden, (*steps, pool.page_size, pool.slots, padding_slot)))
 
 
 def strided(cache: torch.Tensor, cache_layout: str) -> Strided:
@@ -47,10 +48,13 @@ def locate(slots: tl.tuple, tokens: tl.tuple) -> tl.tuple:
     """The tokens' pages, rows and which have one, as `indexing.locate` gives tokens. Then which are past the end."""
     outer, inner = indexing.revealed(slots.outer_step), indexing.revealed(slots.inner_step)
     given = tl.load(slots.data + indexing.offsets(tokens, outer, inner), tokens[2], other=0)
-    is_padding, slot = given < 0, given.to(tl.uint64)
+    slot, padding_slot = given.to(tl.uint64), indexing.revealed(slots.padding_slot)
+    is_padding = (given < 0) | ((slot == padding_slot) & (slot < 2**31))
     is_inside, page_size = slot < indexing.revealed(slots.end), indexing.revealed(slots.page_size).to(tl.uint32)
     page, row = slot.to(tl.uint32) // page_size, slot.to(tl.uint32) % page_size
-    return (page.to(tl.int64), row.to(tl.int64), tokens[2] & is_inside), ~is_inside & ~is_padding
+    return (page.to(tl.int64), row.to(tl.int64), tokens[2] & is_inside & ~is_padding), tokens[
+        2
+    ] & ~is_inside & ~is_padding
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """From a call's arguments to checked tensors and `Sources`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,10 @@ from torch_rope._runtime.sources import Sources
 _TYPES = (torch.Tensor,), "a torch.Tensor"
 
 
-def members(x: Any, name: str = "x") -> tuple[torch.Tensor, ...]:
-    """The tensors of an argument that may be one, or a tuple or list of them."""
-    found = _checks.unpack(x, *_TYPES, name)
-    _check_placement({f"{name}[{index}]": member for index, member in enumerate(found)})
+def members(x: Any) -> dict[str, torch.Tensor]:
+    """The tensors of an argument that may be one, or a tuple or list of them, by name."""
+    found = _checks.by_name(_checks.unpack(x, *_TYPES))
+    _check_placement(found)
     return found
 
 
@@ -29,34 +29,61 @@ def check_tensors(**named: Any) -> None:
     _check_placement(named)
 
 
-def sources(xs: Sequence[Any], spec: RopeSpec | Tables, per_token: Any, layout: str, near: Any = None) -> Sources:
-    """`per_token` is the positions or the rows. If `xs` are only shapes, `near` is a tensor on their device."""
-    near = xs[0] if near is None else near
-    found = checked_sources(xs, spec, per_token, layout, near)
+def as_for_linear(x: Any) -> Any:
+    """A factor of a product, as autocast would hand it to `F.linear`. It leaves float64 and integers alone."""
+    if not isinstance(x, torch.Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    dtype = compat.autocast_dtype(x.device)
+    return x if dtype is None else x.to(dtype)
+
+
+def sources(
+    xs: Mapping[str, Any],
+    spec: RopeSpec | Tables,
+    per_token: Any,
+    layout: str,
+    near: Mapping[str, torch.Tensor] | None = None,
+    name: str = "positions",
+) -> Sources:
+    """The checked positions, or tables and rows, on the device.
+
+    Args:
+        xs: What rotates, under the names that the caller knows.
+        near: If `xs` are only shapes, a tensor on their device, under its name.
+        name: Of the argument that held `per_token`.
+    """
+    near = near or xs
+    found = checked_sources(xs, spec, per_token, layout, near, name)
     if found.per_token is None:
         return found
-    return Sources(*found[:3], **{"positions" if found.rows is None else "rows": beside(near, found.per_token)})
+    on_device = beside(near[next(iter(near))], found.per_token)
+    return Sources(*found[:3], **{"positions" if found.rows is None else "rows": on_device})
 
 
-def checked_sources(xs: Sequence[Any], spec: RopeSpec | Tables, per_token: Any, layout: str, near: Any) -> Sources:
+def checked_sources(
+    xs: Mapping[str, Any], spec: RopeSpec | Tables, per_token: Any, layout: str, near: Mapping[str, Any], name: str
+) -> Sources:
     """The same, but values on the host stay there."""
+    name = table_rules.per_token_name(spec, name)
     if isinstance(spec, Tables):
-        return _from_tables(xs, spec, per_token, layout, near)
-    positions = readable(near, "positions", per_token, rotate_rules.host_positions)
-    rotate_rules.check_call(xs, spec, positions, layout)
+        return _from_tables(xs, spec, per_token, layout, near, name)
+    positions = readable(near, name, per_token, lambda values: rotate_rules.host_positions(values, name))
+    rotate_rules.check_call(xs, spec, positions, layout, name)
     if is_visible(positions):
-        _checks.warn_if_refused(rotate_rules.host_positions, positions.detach().numpy())
+        _checks.warn_if_refused(rotate_rules.host_positions, positions.detach().numpy(), name)
     return Sources(positions=positions)
 
 
-def _from_tables(xs: Sequence[Any], tables: Tables, rows: Any, layout: str, near: torch.Tensor) -> Sources:
+def _from_tables(
+    xs: Mapping[str, Any], tables: Tables, rows: Any, layout: str, near: Mapping[str, Any], name: str
+) -> Sources:
     named = table_rules.by_name(tables)
-    check_tensors(x=near, **named)
+    check_tensors(**near, **named)
     if rows is not None:
-        rows = readable(near, "rows", rows, lambda values: table_rules.host_rows(values, tables._tables[0]))
-    found = table_rules.check_call(xs, tables, rows, layout)
+        rows = readable(near, name, rows, lambda values: table_rules.host_rows(values, tables._tables[0], name))
+    found = table_rules.check_call(xs, tables, rows, layout, name)
     if is_visible(rows):
-        _checks.warn_if_refused(table_rules.host_rows, rows.numpy(), found[0])
+        _checks.warn_if_refused(table_rules.host_rows, rows.numpy(), found[0], name)
     return Sources(**dict(zip(named, found, strict=True)), rows=rows)
 
 
@@ -66,17 +93,20 @@ def is_visible(values: Any) -> bool:
     return on_host and not torch.compiler.is_compiling() and compat.has_memory([values])
 
 
-def readable(x: torch.Tensor, name: str, values: Any, check: Callable[[Any], Any]) -> Any:
+def readable(near: Mapping[str, torch.Tensor], name: str, values: Any, check: Callable[[Any], Any]) -> Any:
     """Positions, rows or slots: a tensor as it is, and anything else as the array that `check` makes of it."""
     if isinstance(values, torch.Tensor):
-        _check_placement({"x": x, name: values})
+        _check_placement({**near, name: values})
         return values
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo cannot branch on values, so here one out of range gives NaN, as it does in a tensor.
-        if isinstance(values, (int, float)) and not isinstance(values, bool):
-            return torch.full((), values, dtype=torch.int64 if isinstance(values, int) else torch.float64).to(x.device)
-        return torch.from_numpy(np.asarray(values)).to(x.device)
-    return check(values)
+    if not torch.compiler.is_dynamo_compiling():
+        return check(values)
+    # Dynamo cannot branch on values, so here one out of range gives NaN, as it does in a tensor.
+    if isinstance(values, (int, float)) and not isinstance(values, bool):
+        found = torch.full((), values, dtype=torch.int64 if isinstance(values, int) else torch.float64)
+    else:
+        found = torch.from_numpy(np.asarray(values))
+    found = found if found.numel() else found.long()  # NumPy takes an empty list for floats.
+    return found.to(near[next(iter(near))].device)
 
 
 def beside(x: torch.Tensor, values: Any) -> torch.Tensor:

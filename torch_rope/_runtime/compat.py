@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ def _find(path: str, fallback: Any) -> Any:
 below_autograd = torch._C._AutoDispatchBelowAutograd
 current_device = _find("_cuda_getDevice", torch.cuda.current_device)
 current_stream = _find("_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+is_any_autocast = _find("_is_any_autocast_enabled", lambda: True)
 is_legacy_batched = _find("_functorch.is_legacy_batchedtensor", lambda _: False)
 _dispatch_modes = _find("_len_torch_dispatch_stack", lambda: 1)
 func_transforms = _find("_are_functorch_transforms_active", lambda: True)
@@ -112,8 +113,17 @@ def starter(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], No
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
+    return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None unless autocast is on for this device."""
+    # Dynamo cannot ask whether a device has autocast.
+    is_available = (
+        device.type != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(device.type)
+    )
+    active = is_available and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if active else None
 
 
 def is_faked(tensor: torch.Tensor) -> bool:
@@ -176,9 +186,63 @@ def compiled_base(tensor: Any) -> torch.Tensor | None:
     return found if found.dtype == tensor.dtype and _is_functional_base(found.elem) else None
 
 
-def compiled_storage(tensor: Any) -> int:
-    """A number that only the aliases of a tensor with a `compiled_base` share."""
-    return tensor.elem.untyped_storage()._cdata
+def storage_number(tensor: Any) -> int:
+    """A number that only the aliases of a tensor share, be it real or traced."""
+    return unwrapped(tensor.elem if type(tensor).__name__ == "FunctionalTensor" else tensor).untyped_storage()._cdata
+
+
+def _translator() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def before_compiling(edit: Callable[[torch.fx.GraphModule], None]) -> None:
+    """Has Dynamo call `edit` once on the graph that it is tracing, when that is complete."""
+    output = _translator().output
+    if edit not in output.register_finalizer_fns:
+        output.add_graph_finalizer(edit)
+
+
+def traced_value(node: Any) -> Any:
+    """The fake tensor of a node of Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def guard_inputs(inputs: Sequence[torch.fx.Node], holds: Callable[..., bool], otherwise: str) -> None:
+    """Has Dynamo run this graph only on inputs of which `holds` is true. Its logs give `otherwise` as the reason."""
+    from torch._dynamo.guards import _get_closure_vars, install_guard
+
+    sources = [node.meta["grapharg"].source for node in inputs]
+
+    def build(builder: Any, _: Any) -> None:
+        names = ", ".join([source.name for source in sources])
+        scope = {**_get_closure_vars(), "rope_kernels_guard": holds}
+        builder.add_python_lambda_leaf_guard_to_root([f"rope_kernels_guard({names})"], [f"{names} {otherwise}"], scope)
+
+    install_guard(sources[0].make_guard(build))
+
+
+def real_value(node: torch.fx.Node) -> Any:
+    """The tensor that an input of Dynamo's graph has in the call being traced."""
+    return node.meta["grapharg"].example
+
+
+def earlier_programs() -> int:
+    """How often Dynamo has compiled the function that it is tracing."""
+    compile_id: Any = torch._guards.CompileContext.current_compile_id()
+    return compile_id.frame_compile_id or 0
+
+
+def pass_apart(inputs: Sequence[torch.fx.Node]) -> bool:
+    """Shows the compiler each input in a storage of its own, over the same memory. False if that has no effect."""
+    output = _translator().output
+    for node in inputs:
+        argument, x = node.meta["grapharg"], real_value(node)
+        twin = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+        output.tracing_context.tensor_to_context[twin] = output.tracing_context.tensor_to_context[x]
+        argument._example = argument.example_strong_ref = twin
+    return {id(real_value(node)) for node in inputs} <= set(map(id, output.example_inputs()))
 
 
 def examples(sizes: Iterable[Any]) -> tuple[int, ...]:

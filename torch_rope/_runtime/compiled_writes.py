@@ -10,13 +10,45 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from shared_specs._backends import warn_once
+from shared_specs._checks import dtype_name
 from torch_rope._runtime import compat, mutation, overlap, repeats
 from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, decode, flatten, overwritten
 
+# For a traced view whose dtype is another than that of its memory, the tensor that it was made from.
+_allocations = WeakTensorKeyDictionary()
+
+
+def note_allocations(targets: Tensors, allocations: Tensors) -> None:
+    for x, allocation in zip(targets, allocations, strict=True):
+        if allocation is not x:
+            _allocations[x] = allocation
+
+
+def as_allocated(x: torch.Tensor) -> torch.Tensor:
+    """The same elements, in the dtype that they were allocated with if possible. A write to any other copies them."""
+    allocation = _allocations.get(x, x)
+    if allocation.itemsize == x.itemsize and _geometry(allocation) == _geometry(x):
+        return allocation
+    warn_once(
+        "rope-kernels cannot keep torch.compile from copying a cache at each step: it is cut from a larger tensor "
+        "outside the compiled function, and viewed as another dtype inside. Do both in the same place."
+    )
+    return x
+
+
+def _geometry(x: torch.Tensor) -> list[tuple[int, ...]]:
+    return [compat.examples(sizes) for sizes in (x.shape, x.stride(), [x.storage_offset()])]
+
+
+def _base(x: torch.Tensor) -> Any:
+    return compat.compiled_base(_allocations.get(x, x))
+
 
 def can_record(op: Op[Any], given: Any) -> bool:
-    pairs = [(x, compat.compiled_base(x)) for x in overwritten(op, given)]
+    pairs = [(x, _base(x)) for x in overwritten(op, given)]
     return all(base is not None and _is_dense(base) and _offset(x, base) is not None for x, base in pairs)
 
 
@@ -34,7 +66,7 @@ def _offset(x: torch.Tensor, base: torch.Tensor) -> Any:
 
 
 def _is_dense(base: torch.Tensor) -> bool:
-    shape, strides, (offset,) = map(compat.examples, (base.shape, base.stride(), [base.storage_offset()]))
+    shape, strides, (offset,) = _geometry(base)
     return offset == 0 and overlap.span(shape, strides) == math.prod(shape) and not overlap.repeats_memory(base)
 
 
@@ -44,20 +76,23 @@ def record(op: Op[Any], given: Any) -> Tensors:
     bases: dict[int, Any] = {}
     views = []
     for x in targets:
-        base = bases.setdefault(storage := compat.compiled_storage(x), compat.compiled_base(x))
+        base = bases.setdefault(storage := compat.storage_number(x), _base(x))
         views += [list(bases).index(storage), x.ndim, _offset(x, base), *x.shape, *x.stride(), *base.stride()]
-    torch.ops.rope_kernels._overwrite([*bases.values()], views, flatten(given)[len(targets) :], outs, op.text)
+    dtypes, others = " ".join(map(dtype_name, targets)), flatten(given)[len(targets) :]
+    torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, op.text)
     torch.autograd.graph.increment_version(targets)
     return outs
 
 
-def _overwrite(bases: Tensors, views: Sequence[int], others: Tensors, outs: Tensors, text: str) -> None:
+def _overwrite(bases: Tensors, views: Sequence[int], dtypes: str, others: Tensors, outs: Tensors, text: str) -> None:
     numbers, targets = iter(views), []
-    for index in numbers:
-        base, ndim, offset = bases[index], next(numbers), next(numbers)
+    for name in dtypes.split():
+        base, ndim, offset = bases[next(numbers)], next(numbers), next(numbers)
         shape, strides, expected = ([next(numbers) for _ in range(count)] for count in (ndim, ndim, base.ndim))
         if any(size > 1 and a != b for size, a, b in zip(base.shape, base.stride(), expected, strict=True)):
             raise RuntimeError("the compiler changed the strides of a tensor that is overwritten; use inplace=False")
+        if base.dtype != (dtype := getattr(torch, name)):
+            base = base.as_strided([base.nbytes // dtype.itemsize * dtype.itemsize // base.itemsize], [1]).view(dtype)
         targets.append(base.as_strided(shape, strides, base.storage_offset() + offset))
     _launch(targets, others, outs, text)
 
@@ -65,11 +100,13 @@ def _overwrite(bases: Tensors, views: Sequence[int], others: Tensors, outs: Tens
 @repeats.repeatable
 def _launch(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
     op = decode(text)
+    # The compiler drops a clone that it takes for needless, as that of `write(q, k, k.clone(), inplace=True)`.
+    others = [x.clone() if any(overlap.share_memory(x, target, True) for target in targets) else x for x in others]
     mutation.refuse_overlap(op, op.operands([*targets, *others]))
     repeats.launch(op, [*targets, *others], outs)
 
 
-_SCHEMA = "_overwrite(Tensor(a!)[] bases, SymInt[] views, Tensor[] others, Tensor(b!)[] outs, str op) -> ()"
+_SCHEMA = "_overwrite(Tensor(a!)[] bases, SymInt[] views, str dtypes, Tensor[] others, Tensor(b!)[] outs, str op) -> ()"
 LIBRARY.define(_SCHEMA, tags=TAGS)
 LIBRARY.impl("_overwrite", torch.library.fallthrough_kernel, "Autograd")
 LIBRARY.impl("_overwrite", _overwrite, "CompositeExplicitAutograd")

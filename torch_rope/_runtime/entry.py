@@ -6,14 +6,38 @@ compiler's next stage opens up: into the kernel's operator, or into plain torch 
 
 import torch
 
+from shared_specs import __version__
 from shared_specs._values import choice
-from torch_rope._runtime import backends, compat, dispatch, sharding
+from torch_rope._runtime import backends, compat, compiled_writes, dispatch, sharding
 from torch_rope._runtime.op import LIBRARY, Given, Op, Tensors, flatten, overwritten
 
-LIBRARY.define("_run(Tensor[] tensors, str op, str backend) -> Tensor[]")
-LIBRARY.define("_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend) -> Tensor[]")
-LIBRARY.impl("_run", dispatch.run_text, "CompositeImplicitAutograd")
-LIBRARY.impl("_run_", lambda first, rest, *call: dispatch.run_text(first + rest, *call), "CompositeImplicitAutograd")
+
+def _run(tensors: Tensors, text: str, backend: str, version: str) -> list[torch.Tensor]:
+    """The compiler's disk cache knows an operator by its arguments, so `version` keeps other releases' code out."""
+    return dispatch.run_text(tensors, text, backend)
+
+
+def _overwrite(
+    targets: Tensors,
+    others: Tensors,
+    text: str,
+    backend: str,
+    version: str,
+    allocations: Tensors | None = None,
+    sharing: str = "",
+) -> list[torch.Tensor]:
+    """`tracing` adds the last two arguments once the graph is complete."""
+    compiled_writes.note_allocations(targets, allocations or targets)
+    return dispatch.run_text([*targets, *others], text, backend)
+
+
+LIBRARY.define("_run(Tensor[] tensors, str op, str backend, str version) -> Tensor[]")
+LIBRARY.define(
+    "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, Tensor[]? allocations=None, "
+    'str sharing="") -> Tensor[]'
+)
+LIBRARY.impl("_run", _run, "CompositeImplicitAutograd")
+LIBRARY.impl("_run_", _overwrite, "CompositeImplicitAutograd")
 
 
 def run(op: Op[Given], given: Given, backend: str) -> Tensors:
@@ -24,13 +48,16 @@ def run(op: Op[Given], given: Given, backend: str) -> Tensors:
         return sharding.on_shards(op, given, lambda local: run(op, local, backend))
     if not torch.compiler.is_dynamo_compiling():
         return dispatch.run(op, given, backend)
-    # An operator cannot hold an `autograd.Function` under a transform, or a constant in an export.
-    if torch.compiler.is_exporting() or compat.func_transforms():
-        from torch_rope._runtime import opaque
+    from torch_rope._runtime import tracing
 
-        return opaque.run_text(tensors, op.text, backend)[1:]
+    is_exporting = tracing.is_exporting()
+    if op.overwrites and not is_exporting:
+        tracing.watch_writes()
+    # An operator cannot hold an `autograd.Function` under a transform, or a constant in an export.
+    if is_exporting or compat.func_transforms():
+        return tracing.run_text(tensors, op.text, backend)[1:]
     # Unlike an opaque function, an operator leaves the graph fit for the compiler's disk cache.
     if op.overwrites:
         targets = overwritten(op, given)
-        return torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], op.text, backend)
-    return torch.ops.rope_kernels._run(tensors, op.text, backend)
+        return torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], op.text, backend, __version__)
+    return torch.ops.rope_kernels._run(tensors, op.text, backend, __version__)

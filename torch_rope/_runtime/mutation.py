@@ -20,7 +20,7 @@ def refuse(op: Op[Any], given: Any) -> None:
         refuse_overlap(op, given)
     targets, real = overwritten(op, given), compat.has_addresses(tensors)
     if real and _is_read_only(targets):
-        name = next(name for name, x in by_name(given).items() if x.is_inference())
+        name = next(name for name, x in _named(op, given) if x.is_inference())
         raise ValueError(
             f"{name} was made in inference mode, so it cannot be overwritten outside; clone it{_or_copy(op)}"
         )
@@ -51,7 +51,7 @@ def write(targets: Tensors, values: Tensors) -> None:
 
 
 def refuse_overlap(op: Op[Any], given: Any) -> None:
-    named, count = list(by_name(given).items()), len(overwritten(op, given))
+    named, count = _named(op, given), len(overwritten(op, given))
     real = compat.has_addresses(flatten(given))
     for name, x in named[:count]:
         if overlap.repeats_memory(x):
@@ -62,6 +62,10 @@ def refuse_overlap(op: Op[Any], given: Any) -> None:
     for first, second in _pairs(count, len(named)):
         if overlap.share_memory(named[first][1], named[second][1], real):
             raise ValueError(f"{named[first][0]} and {named[second][0]} overlap in memory; clone one{_or_copy(op)}")
+
+
+def _named(op: Op[Any], given: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(op.aliases.get(name, name), x) for name, x in by_name(given).items()]
 
 
 def _or_copy(op: Op[Any]) -> str:

@@ -45,6 +45,7 @@ class Op(Generic[Given]):
         saves: The operands that the backward pass needs, if not all. The results are linear in the others.
         residuals: How many of the last results have no gradient, and are saved for the backward pass.
         overwrites: The first operands, which the op writes to. Unless it is linear, it then has no derivative.
+        aliases: What the caller calls an operand, where that is not its name.
     """
 
     name: ClassVar[str]
@@ -53,6 +54,7 @@ class Op(Generic[Given]):
     saves: ClassVar[tuple[str, ...] | None] = None
     residuals: ClassVar[int] = 0
     overwrites: ClassVar[tuple[str, ...]] = ()
+    aliases: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

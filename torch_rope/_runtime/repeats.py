@@ -78,6 +78,8 @@ def repeatable(function: _Function) -> _Function:
         values, signature, tensors, addresses = (*args, *kwargs.values()), [function, len(args), *kwargs], [], []  # type: ignore[var-annotated]
         if not _describe(values, signature, tensors, addresses):
             return function(*args, **kwargs)
+        if tensors and compat.is_any_autocast():  # It changes the dtype of a product.
+            signature.append(compat.autocast_dtype(tensors[0].device))
         if (repeat := _repeats.get(key := tuple(signature))) is not None:
             if isinstance(repeat, _Shortcut):
                 return repeat.function(*args, **kwargs)

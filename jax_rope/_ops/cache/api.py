@@ -12,6 +12,7 @@ import numpy as np
 from jax_rope._ops.cache.op import CacheShift, CacheWrite, Unshifted, Unwritten
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
+from shared_specs import _checks
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
@@ -41,6 +42,7 @@ def write(
     return_key: bool = False,
     cache_layout: str = "nhd",
     layout: str = "thd",
+    padding_slot: int | None = None,
     backend: str = "auto",
 ) -> Written:
     """Normalises and rotates q and k, and stores k and v in their caches, in one launch. It has no derivative.
@@ -56,6 +58,7 @@ def write(
         k_scale, v_scale: An 8-bit cache stores `value / scale`, saturated. A number, or an array with one entry or one
             for each head.
         return_key: Also returns the rotated k, which is otherwise None.
+        padding_slot: A slot that is padding too, such as the first in SGLang.
 
     Returns:
         `.q`, `.k`, `.k_cache` and `.v_cache`. Donate the caches to `jit`, or each call copies them.
@@ -69,8 +72,8 @@ def write(
         _scale("k_scale", k_scale, k_cache, pool),
         _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool),
     )
-    cache_rules.check_slots(slots := _slots(slots, pool), q, layout)
-    by, options = arguments.sources((q, k), spec, positions, layout), None if norm is None else norm._options
+    slots = _written_slots(slots, padding_slot, pool, q, layout)
+    by, options = arguments.sources({"q": q, "k": k}, spec, positions, layout), None if norm is None else norm._options
     others = (k_cache, v_cache), slots, (*weights.values(), None), scales, by
     return Written(*_write((q, k, v), others, cache_layout, options, flag("return_key", return_key), backend))
 
@@ -89,6 +92,7 @@ def write_mla(
     eps: float = 1e-6,
     scale: Any = None,
     layout: str = "thd",
+    padding_slot: int | None = None,
     backend: str = "auto",
 ) -> WrittenMla:
     """`write` for multi-head latent attention: rotates q's last channels, and stores `[latent, rotated k_rope]`.
@@ -106,8 +110,8 @@ def write_mla(
     arguments.check_arrays(backend, q=q, latent=latent, k_rope=k_rope, cache=cache, **named)
     xs, pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout)
     options, scale = Options.checked(eps, False, False), _scale("scale", scale, cache, pool)
-    cache_rules.check_slots(slots := _slots(slots, pool), q, layout)
-    by = arguments.sources(xs[:2], spec, positions, layout)
+    slots = _written_slots(slots, padding_slot, pool, q, layout)
+    by = arguments.sources({"q": q, "k_rope": xs[1]}, spec, positions, layout)
     others = (cache, None), slots, (None, None, weight), (scale, scale), by
     q, _, cache, _ = _write(xs, others, cache_rules.LATENT, options if named else None, False, backend)
     return WrittenMla(q, cache)
@@ -120,50 +124,66 @@ def shift(
     spec: RopeSpec | Tables,
     offsets: Any = None,
     *,
+    source: Any = None,
     width: int | None = None,
     cache_layout: str = "nhd",
     backend: str = "auto",
 ) -> jax.Array:
     """Turns stored keys as if their positions had been `offsets` greater, and returns the cache. It has no derivative.
 
+    All keys are read before any is written. Each shift rounds them again, so shift from an untouched `source`.
+
     Args:
-        k_cache: As in `write`, or the cache of `write_mla`.
-        slots: `[T]` or `[B, S]`, all distinct. A negative one is padding.
+        k_cache: As in `write`, or with `cache_layout="latent"` the cache of `write_mla`.
+        slots: Those to write, as `[T]` or `[B, S]`. A negative one is padding. One may repeat, with the same offset.
         spec: The one that the keys were written with. Its amplitude is not applied again.
         offsets: One number, or one for each slot in a shape that positions may have.
-        width: That of a key, if a row also holds the value.
+        source: The slots to read, by default `slots`. Whatever else a row holds moves with its key.
+        width: That of a key. A trailing spec needs it wherever a row is wider than `rotary_dim`.
     """
     rotate_rules.rotation_key(spec, False)
     arguments.check_arrays(backend, k_cache=k_cache)
-    readable = slots if isinstance(slots, jax.Array) else cache_rules.integer_slots(slots)
-    cache_layout, keys, layout = cache_rules.check_shift(k_cache, readable, spec.placement, width, cache_layout)
-    slots = _slots(slots, Pool.of(k_cache.shape, cache_layout))
-    if offsets is not None and not np.ndim(offsets):
-        offsets = (jnp if isinstance(offsets, jax.Array) else np).broadcast_to(offsets, slots.shape[-1:])
-    by = arguments.sources([keys], spec, offsets, layout)
-    if (turn := cache_rules.as_angles(spec, _angle)) is not spec:
-        by = arguments.sources([keys], turn, offsets, layout)
-    return _shift(k_cache, slots, by, CacheShift(by.rotation.again, cache_layout, keys.shape[-1]), backend)
+    slots, source = _readable("slots", slots), None if source is None else _readable("source", source)
+    found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
+    if (offsets := arguments.stacked(offsets)) is not None and not isinstance(offsets, jax.Array):
+        offsets = _checks.host_array("offsets", offsets)
+    if offsets is not None and not offsets.ndim:
+        offsets = offsets.repeat(slots.shape[-1])
+    by = arguments.sources(found.keys, spec, offsets, found.layout, name="offsets")
+    cache_rules.check_repeats(slots, source, offsets)
+    slots, source = (
+        _narrow("slots", slots, found.pool),
+        None if source is None else _narrow("source", source, found.pool),
+    )
+    return _shift(k_cache, slots, source, by, CacheShift(by.rotation.again, found.cache_layout, found.width), backend)
 
 
-def _angle(cos: Any, sin: Any) -> jax.Array:
-    return jnp.arctan2(sin.astype(jnp.float32), cos.astype(jnp.float32))
+def _readable(name: str, slots: Any) -> Any:
+    slots = arguments.stacked(slots)
+    return slots if isinstance(slots, jax.Array) else _checks.host_integers(name, slots)
 
 
-def _slots(slots: Any, pool: Pool) -> Any:
-    """As int32, with those outside the cache still outside."""
+def _narrow(name: str, slots: Any, pool: Pool) -> Any:
+    """Checked slots as int32, with those outside the cache still outside."""
     if not isinstance(slots, jax.Array):
-        return cache_rules.host_slots(slots, pool.slots)
-    if slots.dtype.kind not in "iu":
-        return slots  # It is about to be refused.
+        return cache_rules.host_slots(name, slots, pool.slots)
     if not np.can_cast(slots.dtype, np.int32):
         slots = jnp.clip(slots, -1 if slots.dtype.kind == "i" else 0, pool.slots)
     return slots.astype(np.int32)
 
 
+def _written_slots(slots: Any, padding_slot: Any, pool: Pool, q: Any, layout: str) -> Any:
+    slots, padding_slot = _readable("slots", slots), cache_rules.check_padding_slot(padding_slot)
+    cache_rules.check_slots(slots, q, layout)
+    cache_rules.check_distinct(slots, padding_slot)
+    slots = _narrow("slots", slots, pool)
+    return slots if padding_slot < 0 else jnp.where(slots == padding_slot, np.int32(-1), slots)
+
+
 def _scale(name: str, scale: Any, cache: Any, pool: Pool) -> Any:
     """An 8-bit cache always has an array, so that one program serves every layer's number."""
     array, number = cache_rules.check_scale(name, scale, cache, pool.heads, arguments.ARRAYS)
+    cache_rules.check_host_scale(name, array)
     if cache.dtype.itemsize > 1:
         return None
     return np.array([number], np.float32) if array is None else array.astype(np.float32)
@@ -185,6 +205,9 @@ def _write(
     return [*[None if x is None else jnp.moveaxis(x, -2, heads) for x in (q, k)], *caches]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _shift(k_cache: Any, slots: Any, by: Unaligned, op: CacheShift, backend: str) -> jax.Array:
-    return dispatch.call(op, Unshifted(jnp.asarray(k_cache), jnp.asarray(slots), by.aligned()), backend).k_cache
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _shift(k_cache: Any, slots: Any, source: Any, by: Unaligned, op: CacheShift, backend: str) -> jax.Array:
+    if source is not None:
+        slots = jnp.where(source < 0, np.int32(-1), slots)
+    given = Unshifted(jnp.asarray(k_cache), jnp.asarray(slots), jax.tree.map(jnp.asarray, source), by.aligned())
+    return dispatch.call(op, given, backend).k_cache

@@ -1,7 +1,6 @@
 """The norm, the rotation and the write to a cache in one launch, and the shift of what a cache holds."""
 
 import dataclasses
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -12,13 +11,11 @@ from jax.experimental import pallas as pl
 from jax_rope._device import jobs, paging
 from jax_rope._device.angles import Angles
 from jax_rope._device.indexing import Block, Piece, divide, merged, merged_sources
-from jax_rope._device.intrinsics import Tile, tile_type
 from jax_rope._device.jobs import Job
 from jax_rope._device.rms_norm import WholeHeads, times
-from jax_rope._device.rotate import Pairs, pairs_per_vector, rotate_run
-from jax_rope._device.tiling import choose_tiling, runs
+from jax_rope._device.rotate import Pairs
 from jax_rope._ops.cache import config
-from jax_rope._runtime import launch
+from jax_rope._ops.cache.portable import Gathered
 from jax_rope._runtime.slices import Heads, copied, window_of
 from jax_rope._runtime.sources import Sources
 from shared_specs._ops import cache as cache_rules
@@ -50,10 +47,7 @@ class _Rows:
         (page, row), heads = divide(slot, pool.page_size), block.at[-1]
         self._at = jax.ds(page, 1), *{"nhd": [row, heads], "hnd": [heads, row], LATENT: [jax.ds(row, 1)]}[cache_layout]
 
-    def load(self, cache: Any, tile: Tile, first: int) -> jax.Array:
-        return tile.load(cache.at[(*self._at, jax.ds(first, tile.channels))]).astype(jnp.float32)
-
-    def store(self, cache: Any, pieces: list[Piece], start: int = 0) -> None:
+    def store(self, cache: Any, pieces: list[Piece], start: int) -> None:
         for tile, first, value in pieces:
             tile.store(cache.at[(*self._at, jax.ds(start + first, tile.channels))], paging.narrowed(value, cache.dtype))
 
@@ -68,18 +62,22 @@ def _by_token(sources: Sources, tokens: tuple[int, ...]) -> Sources:
     return sources.map(flat)
 
 
+def _still(rotation: Rotation) -> Rotation:
+    """One that has no pairs."""
+    return dataclasses.replace(rotation, pairing="half", placement="leading", frequencies=())
+
+
 def write(
     given: Any, rotation: Rotation, cache_layout: str, norm: Options | None, return_key: bool, interpret: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns q and k."""
     shares_rows, (norm, v_norm) = given.v_cache is None, (None, norm) if cache_layout == LATENT else (norm, None)
     firsts = cache_rules.first_channels(given.k.shape[-1], given.v.shape[-1], cache_layout, shares_rows)
-    still = dataclasses.replace(rotation, pairing="half", placement="leading", frequencies=())
     v_cache = given.k_cache if shares_rows else given.v_cache
     members = (
         _Member(given.q, given.weights[0], norm, rotation, True),
         _Member(given.k, given.weights[1], norm, rotation, return_key, given.k_cache, firsts[0], given.scales[0]),
-        _Member(given.v, given.weights[2], v_norm, still, False, v_cache, firsts[1], given.scales[1]),
+        _Member(given.v, given.weights[2], v_norm, _still(rotation), False, v_cache, firsts[1], given.scales[1]),
     )
     sources, pool = _by_token(given.sources, given.slots.shape), Pool.of(given.k_cache.shape, cache_layout)
     first, *rest = [_job(member, given.slots, sources, pool, cache_layout, interpret) for member in members]
@@ -129,25 +127,11 @@ def _job(member: _Member, slots: jax.Array, sources: Sources, pool: Pool, cache_
     return Job(body, cut.blocks, operands, [((*cut.shape, width), x.dtype)] * member.is_returned)
 
 
-def shift(
-    cache: Any, slots: jax.Array, sources: Sources, rotation: Rotation, cache_layout: str, width: int, interpret: bool
-) -> None:
-    pool, itemsize, sources = Pool.of(cache.shape, cache_layout), cache.dtype.itemsize, _by_token(sources, slots.shape)
-    tuning = config.tuning(slots.size, itemsize, pool.width, 8)
-    cut = choose_tiling((slots.size, pool.heads, 2 * rotation.pairs), sources.token_shape, itemsize, False, tuning)
-    widest = pairs_per_vector(rotation, width, itemsize, tuning)
-    tiles = [(tile_type(interpret).spread(cut, size, widest), first) for first, size in runs(rotation.pairs)]
-
-    def rope_cache_shift(number: Any, cache: Any, slots: Any, angles: Angles) -> None:
-        block = Block(number, cut)
-        rows = _Rows(block, slots, pool, cache_layout)
-
-        @pl.when(rows.exist)
-        def _() -> None:
-            load = functools.partial(rows.load, cache)
-            pieces = [piece for run in tiles for piece in rotate_run(load, width, angles, block.tokens, *run)]
-            tiles[0][0].barrier()  # In a small block, several warps read the same channels.
-            rows.store(cache, pieces)
-
-    angles = Angles.of(rotation, merged_sources(sources, cut))
-    launch.run(rope_cache_shift, (cache, slots.ravel(), angles), [], cut.blocks, interpret)
+def shift(given: Any, rows: Gathered, rotation: Rotation, cache_layout: str, interpret: bool) -> None:
+    """It is a write of what was gathered."""
+    members = [_Member(rows.keys, None, None, rotation, False, given.k_cache, rows.first)]
+    if rows.values is not None:
+        members.append(_Member(rows.values, None, None, _still(rotation), False, given.k_cache, rows.keys.shape[-1]))
+    sources, pool = _by_token(given.sources, given.slots.shape), Pool.of(given.k_cache.shape, cache_layout)
+    each = [jobs.together([_job(member, given.slots, sources, pool, cache_layout, interpret)]) for member in members]
+    jobs.run("rope_cache_shift", each, True, interpret)

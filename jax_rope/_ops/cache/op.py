@@ -34,6 +34,7 @@ class Unwritten(NamedTuple):
 class Unshifted(NamedTuple):
     k_cache: Any
     slots: jax.Array
+    source: jax.Array | None  # the slots to read, if they are others
     sources: Sources
 
 
@@ -116,18 +117,21 @@ class CacheShift(Op):
     overwrites = ("k_cache",)
 
     def portable(self, given: Unshifted) -> _Shifted:
-        return _Shifted(portable.shift(*given, self.rotation, self.cache_layout, self.width))
+        return _Shifted(portable.shift(given, self.rotation, self.cache_layout, self.width))
 
     def kernel(self, given: Unshifted, interpret: bool) -> _Shifted:
         from jax_rope._ops.cache import kernel
 
-        kernel.shift(*given, self.rotation, self.cache_layout, self.width, interpret)
+        read = given._replace(k_cache=given.k_cache[...])
+        rows = portable.gathered(read, self.rotation, self.cache_layout, self.width)
+        kernel.shift(given, rows, self.rotation, self.cache_layout, interpret)
         return _Shifted(None)
 
     def obstacle(self, given: Unshifted) -> Obstacle | None:
-        found = head_obstacle(self.width, self.rotation)
+        found = head_obstacle(self.width, self.rotation) or head_obstacle(given.k_cache.shape[-1] - self.width)
         return found or _cache_obstacle(given.k_cache, self.cache_layout, self.rotation)
 
     def labels(self, given: Unshifted) -> Labels:
         tokens, cache = "." * given.slots.ndim, _cache_label(self.cache_layout, "h")
-        return {"k_cache": cache, "slots": tokens, "sources": given.sources.labels(f"{tokens}..")}, _Shifted(cache)
+        sources = given.sources.labels(f"{tokens}..")
+        return {"k_cache": cache, "slots": tokens, "source": tokens, "sources": sources}, _Shifted(cache)

@@ -1,15 +1,15 @@
 """The write and the shift in plain XLA."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_rope._device import paging
 from jax_rope._device.reduce import widened
 from jax_rope._ops.qk_norm.portable import normalise
 from jax_rope._ops.rotate.portable import rotate_differentiably
-from jax_rope._runtime.sources import Sources
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops.cache import LATENT, Pool, Written
 from shared_specs._qk_norm import Options
@@ -34,15 +34,29 @@ def write(given: Any, rotation: Rotation, cache_layout: str, norm: Options | Non
     return Written(q.astype(given.q.dtype), k.astype(given.k.dtype), *[*stored, None][:2])
 
 
-def shift(
-    cache: jax.Array, slots: jax.Array, sources: Sources, rotation: Rotation, cache_layout: str, width: int
-) -> jax.Array:
-    pool, start = Pool.of(cache.shape, cache_layout), rotation.start(width)
-    channels = slice(start, start + 2 * rotation.pairs)
-    at = *_index(slots, pool, cache_layout), ..., channels
-    keys = cache.at[at].get(mode="clip").astype(jnp.float32).reshape(*slots.shape, pool.heads, 2 * rotation.pairs)
-    turned = paging.narrowed(rotate_differentiably(keys, sources, rotation), cache.dtype)
-    return _stored(cache, slots, turned, cache_layout, channels)
+class Gathered(NamedTuple):
+    """The channels that a shift writes, as they were before it: `[*tokens, heads, channels]`, in float32."""
+
+    keys: jax.Array
+    first: int  # the channel of a row at which they begin
+    values: jax.Array | None  # the rest of the row, if that moves too
+
+
+def gathered(given: Any, rotation: Rotation, cache_layout: str, width: int) -> Gathered:
+    """A source past the end gives NaN. Keys that stay in their slots need only the channels that rotate."""
+    pool, stays = Pool.of(given.k_cache.shape, cache_layout), given.source is None
+    first, count = (rotation.start(width), 2 * rotation.pairs) if stays else (0, pool.width)
+    at = *_index(given.slots if stays else given.source, pool, cache_layout), ..., slice(first, first + count)
+    rows = given.k_cache.at[at].get(mode="fill", fill_value=np.nan).astype(jnp.float32)
+    rows = rows.reshape(*given.slots.shape, pool.heads, count)
+    return Gathered(rows[..., :width], first, rows[..., width:] if count > width else None)
+
+
+def shift(given: Any, rotation: Rotation, cache_layout: str, width: int) -> jax.Array:
+    keys, first, values = gathered(given, rotation, cache_layout, width)
+    rows = rotate_differentiably(keys, given.sources, rotation)
+    rows = paging.narrowed(rows if values is None else jnp.concatenate([rows, values], -1), given.k_cache.dtype)
+    return _stored(given.k_cache, given.slots, rows, cache_layout, slice(first, first + rows.shape[-1]))
 
 
 def _encoded(x: jax.Array, scale: jax.Array | None, cache: jax.Array) -> jax.Array:

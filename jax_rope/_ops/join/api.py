@@ -39,6 +39,7 @@ def join(
     """
     check_arrays = functools.partial(arguments.check_arrays, backend)
     found = join_rules.checked(streams, spec, positions, norm, layout, check_arrays, _zeros)
+    join_rules.check_rotations(found, layout, arguments.sources)
     return join_rules.in_steps(found, rms_norm_apply, jnp.concatenate, layout, backend=backend)
 
 

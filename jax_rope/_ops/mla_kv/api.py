@@ -35,7 +35,7 @@ def split_kv(
     arguments.check_arrays(backend, kv=kv, k_rope=k_rope)
     mla_kv_rules.mla_key(spec)
     v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
-    by = arguments.sources([k_rope], spec, positions, layout)
+    by = arguments.sources({"k_rope": k_rope}, spec, positions, layout)
     return _run(kv, k_rope, by, SplitKv(by.rotation, layout, v_dim), backend)
 
 

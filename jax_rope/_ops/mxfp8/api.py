@@ -23,16 +23,20 @@ class Mxfp8(mxfp8_rules.Fields):
 
     Attributes:
         rowwise, columnwise: `float8_e4m3fn` codes, in the array's own shape.
-        rowwise_scales, columnwise_scales: `uint8` exponents with a bias of 127, one for each block.
+        rowwise_scales, columnwise_scales: `float8_e8m0fnu` powers of two, one for each block.
         scale_layout: `"plain"` scales lie as their blocks do. `"blocked"` ones are flat, in the order of a GEMM.
     """
 
     _witness: Any  # the array without its channels, which takes no memory and shows whether it is differentiated
     _source: Callable[[], jax.Array] | None = None  # Not a leaf, or a jitted function would have to return the array.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(mxfp8_rules.with_typed_scales(state, lambda scales: scales.view(jnp.float8_e8m0fnu)))
+
     def dequantize(self, which: str = "rowwise") -> jax.Array:
         """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""
         codes, scales, axis = self._pick(which)
+        scales = scales.view(jnp.uint8)
         if self.scale_layout == "blocked":
             scales = _plain(scales, codes.shape, self._axis, axis - codes.ndim)
         values = _dequantized(codes, scales, axis, self._witness.dtype)
@@ -84,7 +88,8 @@ def quantize(
 def assembled(op: Quantize, parts: Sequence[jax.Array], witness: jax.Array, source: Callable[[], jax.Array]) -> Mxfp8:
     # The axis counts from the end, so that `vmap` can add one in front.
     private = op.axis - witness.ndim, witness, source if isinstance(witness, jax.core.Tracer) else None
-    return Mxfp8(*mxfp8_rules.fields(op.which, parts), *private, scale_layout=op.scale_layout)
+    typed = [each.view(jnp.float8_e8m0fnu) if at % 2 else each for at, each in enumerate(parts)]
+    return Mxfp8(*mxfp8_rules.fields(op.which, typed), *private, scale_layout=op.scale_layout)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

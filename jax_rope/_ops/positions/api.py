@@ -48,6 +48,7 @@ def make_positions(
             Positions restart wherever the id changes. `tokens` may be left out, and `offset` may be one per row.
         cp: This rank's share of the pack.
     """
+    offset, cu_seqlens, segments = map(arguments.stacked, (offset, cu_seqlens, segments))
     if not jax.export.is_symbolic_dim(cast(int, tokens)) and (tokens is not None or segments is None):
         tokens = integer("tokens", tokens, least=0)
     if segments is not None:
@@ -79,7 +80,7 @@ def unshard(x: Any, cp: ContextParallel | None, *, axis: int, cu_seqlens: Any = 
 
 
 def _checked(x: jax.Array, cp: Any, axis: int, cu: Any) -> tuple[int, Any, ContextParallel]:
-    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, cu, _ON_DEVICE)
+    axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, arguments.stacked(cu), _ON_DEVICE)
     if arguments.is_visible(cu):
         _checks.warn_if_refused(position_rules.check_shard, x.shape, cp, axis, np.asarray(cu), ())
     return axis, cu, cp
@@ -93,7 +94,7 @@ def _warn_of_defects(tokens: Any, *rest: Any) -> None:
 
 
 def _array(x: Any) -> jax.Array:
-    if isinstance(x, jax.Array):
+    if isinstance(x := arguments.stacked(x), jax.Array):
         return x
     host = _checks.host_array("x", x)
     narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))

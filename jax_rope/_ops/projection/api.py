@@ -74,7 +74,7 @@ def project_q(
     arguments.check_arrays(backend, x=x, weight=weight)
     mla_kv_rules.mla_key(spec)
     query = projection_rules.check_projection(x, weight, spec.rotary_dim, heads, quantize, layout, scale_layout)
-    by = arguments.sources([query], spec, positions, layout)
+    by = arguments.sources({"the resulting query": query}, spec, positions, layout)
     run = functools.partial(_run, x, weight, by, query.shape[-1], backend, products.may_fuse(x, backend))
     if quantize is None:
         return run(None)[0]

@@ -39,11 +39,10 @@ def rms_norm_apply(
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
         across_heads: Takes the mean over all of a token's heads, as OLMo 2 does. A weight is then `[heads * width]`.
     """
-    members = arguments.members(x, backend)
-    by, weights = (
-        arguments.sources(members, spec, positions, layout),
-        qk_norm_rules.weights_by_name(weight, len(members)),
-    )
+    named = arguments.members(x, backend)
+    members = tuple(named.values())
+    by = arguments.sources(named, spec, positions, layout)
+    weights = qk_norm_rules.weights_by_name(weight, len(members))
     arguments.check_arrays(backend, **qk_norm_rules.present(weights))
     op = Norm(by.rotation, layout, Options.checked(eps, zero_centered, across_heads))
     qk_norm_rules.check_weights(weights, members, layout, across_heads)

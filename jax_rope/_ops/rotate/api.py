@@ -44,7 +44,7 @@ def apply(
     """
     members = arguments.members(x, backend)
     by = arguments.sources(members, spec, positions, layout, inverse)
-    return cast(_Arrays, _checks.repack(x, rotate_checked(members, by, backend)))
+    return cast(_Arrays, _checks.repack(x, rotate_checked(tuple(members.values()), by, backend)))
 
 
 def apply_cos_sin(
@@ -108,11 +108,12 @@ def explain(
     """
     members = arguments.members(x, backend)
     by = arguments.sources(members, spec, positions, layout)
+    xs = list(members.values())
     op, tables = Rotate(by.rotation), Sources(tuple(map(jax.typeof, by.tables)), None)
-    calls = [Unrotated((jax.typeof(member),), tables) for member in members]
+    calls = [Unrotated((jax.typeof(member),), tables) for member in xs]
     for given in calls if backend == backends.INTERPRET else ():
         backends.refuse_to_interpret(op, given)
-    obstacles = (backends.obstacle(op, given, backends.platform_of(x)) for given, x in zip(calls, members, strict=True))
+    obstacles = (backends.obstacle(op, given, backends.platform_of(x)) for given, x in zip(calls, xs, strict=True))
     return choose(backend, backends.KERNEL, backends.PORTABLE, next(filter(None, obstacles), None))
 
 

@@ -86,6 +86,7 @@ def _mhc_in_steps(x, weight, positions, backend):
     return [mhc.combine(x, mhc.aggregate(x, h_pre, backend=backend), h_post, h_res, weight[1, :16], backend=backend)]
 
 
+_QUANTISING = ("project", "quantize")
 _STREAMS = ((4, 64, 2, 16), (8, 32)), (_ALL_TOKENS := P("data", ("context", "tensor")), P()), _ALL_TOKENS
 OPERATIONS = {
     "norm": Operation(_norm, ((4, 64, 6, 96), (96,)), (SHARDED, P())),
@@ -100,11 +101,12 @@ OPERATIONS = {
 }
 
 
-def assert_close(actual, expected):
-    """An element on the edge between two MXFP8 codes may take either."""
+def assert_close(actual, expected, name=None):
+    """Of an operation whose `name` says that it quantises, an element between two MXFP8 codes may take either."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
-        assert np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())) < 1e-3
+        wrong = np.mean(~np.isclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max()))
+        assert wrong < 1e-3 if name in _QUANTISING else wrong == 0
 
 
 def both_ways(call, *arrays):
@@ -139,7 +141,7 @@ def check(devices, mode, name, backend, real_collectives=True):
     for got, want in zip(jax.tree.leaves((outs, grads)), jax.tree.leaves(expected), strict=True):
         if real_collectives or got.addressable_shards[0].data.size * 8 == got.size:  # Then nothing was summed.
             for shard in got.addressable_shards:
-                assert_close(np.asarray(shard.data), np.asarray(want)[shard.index])
+                assert_close(np.asarray(shard.data), np.asarray(want)[shard.index], name)
     return compiled
 
 

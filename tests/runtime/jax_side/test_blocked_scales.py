@@ -44,7 +44,8 @@ def test_auto_axes_give_the_whole_matrix_and_shard_map_each_devices_own(backend)
     local = jax.shard_map(
         lambda x: quantize(x, backend).rowwise_scales, mesh=mesh, in_specs=P("data"), out_specs=P("data")
     )
-    np.testing.assert_array_equal(jax.jit(local)(placed), np.concatenate([exact(half).rowwise_scales for half in X]))
+    found = jax.jit(local)(placed).view(np.uint8)
+    np.testing.assert_array_equal(found, np.concatenate([exact(half).rowwise_scales for half in X]))
 
 
 def test_explicit_axes_may_split_nothing(backend):
@@ -83,3 +84,11 @@ def test_project_q_lowers(case, which):
     on = Jax("pallas")
     text = lower_for_cuda(lambda *arrays: project(on, case, which, "blocked", *arrays), *factors(on, case))
     assert text.count("@mosaic_gpu_v2") == 1
+
+
+def test_scaled_matmul_takes_plain_scales_as_they_come():
+    found = jax_rope.mxfp8.quantize(X[:1, :32], axis=1, backend="xla")
+    codes, scales, values = found.rowwise, found.rowwise_scales, np.float64(found.dequantize())[0]
+    assert scales.dtype == jax.numpy.float8_e8m0fnu
+    product = jax.nn.scaled_matmul(codes, codes, scales, scales)[0]
+    assert np.linalg.norm(product - values @ values.T) <= 1e-2 * np.linalg.norm(values @ values.T)

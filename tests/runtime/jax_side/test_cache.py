@@ -174,3 +174,18 @@ def test_an_export_writes_its_cache():
     exported = jax.export.export(jax.jit(lambda arrays: jax_rope.cache.write(**call | arrays)._asdict()))(arrays)
     found = jax.export.deserialize(exported.serialize()).call(arrays)
     assert_results(Jax("xla"), found, reference.cache.write(**call)._asdict(), call)
+
+
+def test_lists_may_pass_through_jit():
+    call = write_call(cache="float32", slots=[7, -1, 2], positions=[5, 6, 70_000])
+
+    @jax.jit
+    def step(slots, positions, cu_seqlens):
+        written = jax_rope.cache.write(**call | {"slots": slots, "positions": positions})
+        shifted = jax_rope.cache.shift(written.k_cache, slots, call["spec"], positions, source=slots)
+        return shifted, jax_rope.make_positions(3, cu_seqlens=cu_seqlens)
+
+    shifted, counted = step(call["slots"], call["positions"], [0, 1, 3])
+    wanted = reference.cache.write(**call | {"positions": 2 * np.array(call["positions"])}).k_cache
+    np.testing.assert_allclose(shifted, wanted, atol=2e-5)
+    assert counted.tolist() == [0, 0, 1]

@@ -32,7 +32,6 @@ def backend(request):
         yield request.param
 
 
-@pytest.mark.at_most(5)
 @covering(mode=meshes.MODES, name=OPERATIONS)
 def test_meshes_get_local_shapes_and_only_sum_gradients(backend, mode, name):
     fused.check(jax.devices("cpu"), mode, name, backend)
@@ -102,7 +101,7 @@ def test_the_real_kernels_under_a_mock_topology():
     assert output.count("passed") == 3 * len(OPERATIONS)
 
 
-@pytest.mark.at_most(3)
+@pytest.mark.covering
 @operations
 @jax.default_matmul_precision("highest")
 @pytest.mark.slow
@@ -125,10 +124,24 @@ def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
         )
 
     for ours, plain in zip(transformed(BACKEND), transformed("xla"), strict=True):
-        assert_close(*(jax.jit(each)(np.stack([a, a[::-1]]), b) for each in (ours, plain)))
+        assert_close(*(jax.jit(each)(np.stack([a, a[::-1]]), b) for each in (ours, plain)), name)
 
 
-@pytest.mark.at_most(2)
+@operations
+@jax.default_matmul_precision("highest")
+def test_forward_mode_is_that_of_the_portable_backend(name):
+    a, b = (each[:2, :32] if each.ndim > 2 else each for each in OPERATIONS[name].arrays())
+
+    def tangents(backend):
+        def along(first):
+            return jax.jvp(lambda a, b: OPERATIONS[name].call(a, b, POSITIONS[:2, :32], backend), (a, b), (first, b))[1]
+
+        return jax.jit(jax.vmap(along))(np.stack([a[::-1], -a]))
+
+    assert_close(tangents(BACKEND), tangents("xla"), name)
+
+
+@pytest.mark.covering
 @pytest.mark.parametrize("name", ["norm", "split", "hyper_connect", "mhc in steps"])
 @pytest.mark.slow
 def test_second_derivatives(name):

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torch_rope
-from shared_specs import ContextParallel, RopeSpec, UnsupportedError
+from shared_specs import ContextParallel, RopeSpec, Tables, UnsupportedError
 from shared_specs._backends import Obstacle
 from shared_specs._parallel import SPLITS
 from shared_specs._testing.cases import CASES
@@ -82,6 +82,15 @@ def table_kernels(capability):
             options = {**case.options, "rows": None if rows is None else torch.tensor(rows), "backend": "triton"}
             (torch_rope.apply_cos_sin if len(tables) == 2 else torch_rope.apply_angles)(x, *tables, **options)
     return [len(kernel.asm["cubin"]) for kernel in kernels]
+
+
+def shallow_product(capability):
+    """It has one step in depth, and loads tables in its epilogue."""
+    x, table = torch.zeros(1, 256, 64, dtype=torch.bfloat16), torch.zeros(256, 128)
+    with compiling(capability) as kernels:
+        tables = Tables(table, table, rotary_dim=256)
+        torch_rope.qkv.project(x, x.new_zeros(1024, 64), tables, heads=2, kv_heads=1, backend="triton")
+    return [kernel.name for kernel in kernels]
 
 
 def kernels_for_a_second_length(capability):

@@ -1,6 +1,10 @@
 """The cache calls on the memory that engines really have, under the compiler, and in a CUDA graph."""
 
+import contextlib
 import io
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,6 +108,9 @@ def test_caches_that_overlap_are_refused(backend):
     ]:
         with pytest.raises(ValueError, match=message):
             torch_rope.cache.write(**given | change)
+    given = on(TRITON, mla_call()) | {"backend": backend}
+    with pytest.raises(ValueError, match=r"^cache and latent overlap"):
+        torch_rope.cache.write_mla(**given | {"latent": given["cache"][:, 0, :64]})
 
 
 def _step(packed, k_cache, v_cache, slots, positions, backend="triton"):
@@ -153,7 +160,7 @@ def test_one_compiled_program_takes_any_number_of_tokens():
     def step(q, latent, k_rope, cache, slots, positions):
         spec = RopeSpec(16, placement="trailing")
         q = torch_rope.cache.write_mla(q, latent, k_rope, cache, slots, spec, positions, backend="triton").q
-        return q, torch_rope.cache.shift(cache, slots, spec, positions, backend="triton").clone()
+        return q, torch_rope.cache.shift(cache, slots, spec, positions, cache_layout="latent", backend="triton").clone()
 
     def arguments(tokens):
         shapes = (tokens, 2, 24), (tokens, 32), (tokens, 16), (3, 4, 48)
@@ -172,6 +179,41 @@ def test_a_compiled_shift_takes_offsets_from_the_host(offsets):
 
     compiled = torch.compile(shift, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(tensor(3, 4, 2, 16)), shift(tensor(3, 4, 2, 16)))
+
+
+def test_a_compiled_call_takes_empty_lists():
+    def step(x, cache):
+        q = torch_rope.cache.write(x, x, x, cache, None, [], SPEC, [], backend="torch").q
+        return q, torch_rope.cache.shift(cache, [], SPEC, 3, source=[], backend="torch")
+
+    q, cache = torch.compile(step, fullgraph=True, backend="eager")(tensor(0, 2, 16), tensor(3, 4, 2, 32))
+    assert q.shape == (0, 2, 16) and torch.equal(cache, tensor(3, 4, 2, 32))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_call_that_is_all_padding_loses_no_write_of_another_thread(compiled):
+    """On a GPU, each thread has a stream of its own."""
+    cache, x, rounds = torch.zeros(2, 4, 8, 4096, device=DEVICE), tensor(2, 8, 2048), 300
+    slots, is_done = torch.tensor([-1, -1], device=DEVICE), threading.Event()
+
+    def pad(cache):
+        return torch_rope.cache.write(x, x, x, cache, None, slots, SPEC, slots, backend="torch").q
+
+    def keep_padding():
+        with torch.cuda.stream(torch.cuda.Stream()) if GPU else contextlib.nullcontext():
+            while not is_done.is_set():
+                step(cache)
+
+    step = torch.compile(pad, fullgraph=True) if compiled else pad
+    step(cache)
+    with ThreadPoolExecutor(1) as pool:
+        padding = pool.submit(keep_padding)
+        for _ in range(rounds):
+            cache[0, 0].add_(1)
+            time.sleep(0.001)
+        is_done.set()
+        padding.result()
+    assert (cache[0, 0] == rounds).all()
 
 
 def test_an_exported_step_writes_its_cache():

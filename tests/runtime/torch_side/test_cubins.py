@@ -57,6 +57,11 @@ def test_every_kernel_compiles_while_a_hook_watches():
     assert set(cubins("kernels_seen_by_a_hook", 90)) == sanitize.kernels_in_source("torch")
 
 
+@pytest.mark.exhaustive
+def test_a_product_of_one_step_compiles_with_tables():
+    assert cubins("shallow_product", 90) == ["rope_project_qkv"]
+
+
 def test_new_lengths_compile_nothing():
     """Heads that lie outside their tokens have a kernel of their own."""
     assert cubins("kernels_for_many_lengths", 90) == 2

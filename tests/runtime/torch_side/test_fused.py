@@ -30,7 +30,7 @@ _COMPILED_BY_DEFAULT = [
 ]
 
 
-@pytest.mark.at_most(3)
+@pytest.mark.covering
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -119,7 +119,8 @@ def test_strides_and_autocast_change_nothing_and_nothing_is_overwritten(operatio
     views = [
         each.detach().permute(order).contiguous().permute(order) for each, order in zip(tensors, dims, strict=True)
     ]
-    with torch.autocast(DEVICE, torch.bfloat16):
+    # A product follows autocast, so it gets its own dtype.
+    with torch.autocast(DEVICE, torch.bfloat16 if operation.dtype == torch.float32 else operation.dtype):
         outs = operation.call(*(view.requires_grad_() for view in views), count(5), backend)
     assert_close(with_gradients(outs, views), wanted)
     torch.testing.assert_close(views, tensors, rtol=0, atol=0)

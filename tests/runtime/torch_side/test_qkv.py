@@ -1,16 +1,20 @@
 """What `qkv.split` launches, copies and keeps."""
 
 import io
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import torch_rope
 from shared_specs import QkNorm, RopeSpec, Tables
+from tests.covering import covering
 from tests.machine import DEVICE, GPU
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.fused import assert_close, with_gradients
 from tests.runtime.torch_side.helpers import both_backends, count, tensor
+from torch_rope._runtime import backends
 
 SPEC = RopeSpec(16)
 POSITIONS = count(5)
@@ -185,3 +189,61 @@ def test_the_module_is_a_linear_layer_and_a_split(autocast):
         both = module(x, POSITIONS), torch_rope.qkv.split(packed, SPEC, POSITIONS, norm=norm, **options)
     assert_close(*(with_gradients(outs, list(module.parameters())) for outs in both))
     assert both[0][0].float().square().mean().item() == pytest.approx(1, abs=0.01)
+
+
+def _products(x, weight, backend):
+    options = {"heads": 2, "backend": backend}
+    yield from torch_rope.qkv.project(x, weight, _WIDE, count(3), kv_heads=1, bias=weight[:, 0] * 2, **options)
+    yield from torch_rope.qkv.project(x, weight.split([128, 64, 64]), _WIDE, count(3), kv_heads=1, **options)
+    yield torch_rope.mla.project_q(x, weight, _WIDE, count(3), **options)
+
+
+_WIDE = RopeSpec(64, placement="trailing")
+
+
+@covering(backend=["auto", "triton"], dtype=[torch.float32, torch.bfloat16], compiled=[False, True])
+def test_products_follow_autocast_as_linear_does(backend, dtype, compiled):
+    """The weight is a float32 master copy, which gets a float32 gradient."""
+    x, weight = tensor(1, 3, 64, dtype=dtype), (tensor(256, 64, seed=1) / 16).requires_grad_()
+
+    def products(x, weight):
+        return list(_products(x, weight, backend))
+
+    def both_ways(outs):
+        return outs, torch.autograd.grad(outs, weight, [out.detach() for out in outs])
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = (torch.compile(products, fullgraph=True, backend="aot_eager") if compiled else products)(x, weight)
+    wanted = products(x.bfloat16(), weight.bfloat16())
+    assert {out.dtype for out in found} == {torch.bfloat16}
+    (found, (grad,)), (wanted, (wanted_grad,)) = both_ways(found), both_ways(wanted)
+    torch.testing.assert_close(found, wanted)
+    assert (grad - wanted_grad).norm() < 1e-2 * wanted_grad.norm()
+
+
+@torch.no_grad()
+def test_a_repeated_product_notices_autocast_and_keeps_float64():
+    x, weight = tensor(1, 3, 64, dtype=torch.float16), tensor(256, 64, dtype=torch.float16)
+    for backend, enabled in itertools.product(["auto", "triton"], [False, True, True, False]):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=enabled):
+            assert {out.dtype for out in _products(x, weight, backend)} == {torch.bfloat16 if enabled else x.dtype}
+    module = torch_rope.nn.QkvProjection(64, _WIDE, heads=2, kv_heads=1, backend="torch", device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        with pytest.raises(TypeError, match="x has dtype int64"):
+            module(x.long(), count(3))
+        assert module.double()(x.double(), count(3))[0].dtype == torch.float64
+
+
+@pytest.mark.parametrize("option", ["zero_centered", "across_heads"])
+def test_a_module_refuses_the_options_of_a_norm_that_it_lacks(option):
+    with pytest.raises(ValueError, match=f"{option}=True describes a norm, but qk_norm is False"):
+        torch_rope.nn.QkvProjection(64, _WIDE, heads=2, kv_heads=1, **{option: True})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_hopper", [True, False])
+def test_auto_leaves_the_query_product_to_the_vendor_on_other_gpus(is_hopper):
+    x, weight = tensor(1, 256, 64, dtype=torch.bfloat16), tensor(256, 64, dtype=torch.bfloat16).requires_grad_()
+    with mock.patch.object(backends, "is_hopper", return_value=is_hopper), spy.launches() as found:
+        torch_rope.mla.project_q(x[:, is_hopper:], weight, _WIDE, count(256 - is_hopper), heads=2)
+    assert [each.name for each in found] == ["rope_project_q" if is_hopper else "rope_rotate"]

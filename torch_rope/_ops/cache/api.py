@@ -1,5 +1,6 @@
 """`cache.write`, `cache.write_mla` and `cache.shift`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def write(
     return_key: bool = False,
     cache_layout: str = "nhd",
     layout: str = "thd",
+    padding_slot: int | None = None,
     backend: str = "auto",
     inplace: bool = False,
 ) -> Written:
@@ -55,6 +57,7 @@ def write(
         k_scale, v_scale: An 8-bit cache stores `value / scale`, saturated. A number, or a tensor with one entry or one
             for each head.
         return_key: Also returns the rotated k, which is otherwise None.
+        padding_slot: A slot that is padding too, such as the first in SGLang.
         inplace: Overwrites q, and k if it is returned.
 
     Returns:
@@ -65,13 +68,14 @@ def write(
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale, k_number = _scale("k_scale", k_scale, k_cache, pool)
     v_scale, v_number = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
-    cache_rules.check_slots(slots := _slots(slots, k_cache, pool), q, layout)
-    sources = arguments.sources((q, k), spec, positions, layout)
+    padding_slot = cache_rules.check_padding_slot(padding_slot)
+    slots = _written_slots(slots, padding_slot, k_cache, pool, q, layout)
+    sources = arguments.sources({"q": q, "k": k}, spec, positions, layout)
     q_weight, k_weight = weights.values()
     given = Unwritten(k_cache, v_cache, q, k, v, slots, q_weight, k_weight, None, k_scale, v_scale, sources)
     returned, options = 1 + flag("return_key", return_key), () if norm is None else (*norm._options,)
     settings = key, layout, cache_layout, returned, flag("inplace", inplace), options, (k_number, v_number)
-    outs = entry.run(Write(*settings, absent(given)), given, backend)
+    outs = entry.run(Write(*settings, absent(given), padding_slot), given, backend)
     outs = (q, k) if inplace else outs
     return Written(outs[0], outs[1] if return_key else None, k_cache, v_cache)
 
@@ -90,6 +94,7 @@ def write_mla(
     eps: float = 1e-6,
     scale: _Scale = None,
     layout: str = "thd",
+    padding_slot: int | None = None,
     backend: str = "auto",
     inplace: bool = False,
 ) -> WrittenMla:
@@ -107,11 +112,12 @@ def write_mla(
     arguments.check_tensors(q=q, latent=latent, k_rope=k_rope, cache=cache, **named)
     (_, k, v), pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout)
     options, (scale, number) = Options.checked(eps, False, False), _scale("scale", scale, cache, pool)
-    cache_rules.check_slots(slots := _slots(slots, cache, pool), q, layout)
-    sources = arguments.sources((q, k), spec, positions, layout)
+    padding_slot = cache_rules.check_padding_slot(padding_slot)
+    slots = _written_slots(slots, padding_slot, cache, pool, q, layout)
+    sources = arguments.sources({"q": q, "k_rope": k}, spec, positions, layout)
     given = Unwritten(cache, None, q, k, v, slots, None, None, weight, scale, scale, sources)
     settings = key, layout, cache_rules.LATENT, 1, flag("inplace", inplace), (*options,) if named else ()
-    outs = entry.run(Write(*settings, (number, number), absent(given)), given, backend)
+    outs = entry.run(Write(*settings, (number, number), absent(given), padding_slot), given, backend)
     return WrittenMla(q if inplace else outs[0], cache)
 
 
@@ -122,41 +128,58 @@ def shift(
     spec: RopeSpec | Tables,
     offsets: Any = None,
     *,
+    source: Any = None,
     width: int | None = None,
     cache_layout: str = "nhd",
     backend: str = "auto",
 ) -> torch.Tensor:
     """Turns stored keys as if their positions had been `offsets` greater, and returns the cache. It has no derivative.
 
+    All keys are read before any is written. Each shift rounds them again, so shift from an untouched `source`.
+
     Args:
-        k_cache: As in `write`, or the cache of `write_mla`.
-        slots: `[T]` or `[B, S]`, all distinct. A negative one is padding.
+        k_cache: As in `write`, or with `cache_layout="latent"` the cache of `write_mla`.
+        slots: Those to write, as `[T]` or `[B, S]`. A negative one is padding. One may repeat, with the same offset.
         spec: The one that the keys were written with. Its amplitude is not applied again.
         offsets: One number, or one for each slot in a shape that positions may have.
-        width: That of a key, if a row also holds the value.
+        source: The slots to read, by default `slots`. Whatever else a row holds moves with its key.
+        width: That of a key. A trailing spec needs it wherever a row is wider than `rotary_dim`.
     """
-    rotate_rules.rotation_key(spec, False)
-    arguments.check_tensors(k_cache=k_cache)
-    readable = arguments.readable(k_cache, "slots", slots, cache_rules.integer_slots)
-    cache_layout, keys, layout = cache_rules.check_shift(k_cache, readable, spec.placement, width, cache_layout)
-    slots = _slots(slots, k_cache, Pool.of(k_cache.shape, cache_layout))
-    offsets = None if offsets is None else _offsets(offsets, k_cache, slots.shape[-1])
-    sources = arguments.sources([keys], spec, offsets, layout, near=k_cache)
-    if (turn := cache_rules.as_angles(spec, lambda cos, sin: torch.atan2(sin.float(), cos.float()))) is not spec:
-        sources = arguments.sources([keys], turn, offsets, layout, near=k_cache)
-    op = Shift(rotate_rules.rotation_key(turn, False), layout, cache_layout, keys.shape[-1])
-    entry.run(op, Unshifted(k_cache, slots, sources), backend)
+    key, near = rotate_rules.rotation_key(spec, False), {"k_cache": k_cache}
+    arguments.check_tensors(**near)
+    slots = _readable(near, "slots", slots)
+    source = None if source is None else _readable(near, "source", source)
+    found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
+    offsets = None if offsets is None else _offsets(near, offsets, slots.shape[-1])
+    sources = arguments.sources(found.keys, spec, offsets, found.layout, near, "offsets")
+    cache_rules.check_repeats(slots, source, offsets)
+    slots = _beside(k_cache, "slots", slots, found.pool)
+    source = None if source is None else _beside(k_cache, "source", source, found.pool)
+    op = Shift(key, found.layout, found.cache_layout, found.width, source is not None)
+    entry.run(op, Unshifted(k_cache, slots, source, sources), backend)
     return k_cache
 
 
-def _slots(slots: Any, cache: torch.Tensor, pool: Pool) -> torch.Tensor:
-    found = arguments.readable(cache, "slots", slots, lambda values: cache_rules.host_slots(values, pool.slots))
-    return sharding.replicated(arguments.beside(cache, found), cache)
+def _readable(near: Mapping[str, torch.Tensor], name: str, slots: Any) -> Any:
+    return arguments.readable(near, name, slots, lambda values: _checks.host_integers(name, values))
 
 
-def _offsets(offsets: Any, cache: torch.Tensor, length: int) -> Any:
+def _beside(cache: torch.Tensor, name: str, slots: Any, pool: Pool) -> torch.Tensor:
+    """What `_readable` gave, on the cache's device."""
+    slots = slots if isinstance(slots, torch.Tensor) else cache_rules.host_slots(name, slots, pool.slots)
+    return sharding.replicated(arguments.beside(cache, slots), cache)
+
+
+def _written_slots(slots: Any, padding_slot: int, cache: torch.Tensor, pool: Pool, q: torch.Tensor, layout: str) -> Any:
+    slots = _readable({"q": q}, "slots", slots)
+    cache_rules.check_distinct(slots, padding_slot)
+    cache_rules.check_slots(slots := _beside(cache, "slots", slots, pool), q, layout)
+    return slots
+
+
+def _offsets(near: Mapping[str, torch.Tensor], offsets: Any, length: int) -> Any:
     """One number is repeated for each of `length` slots."""
-    found = arguments.readable(cache, "offsets", offsets, lambda values: _checks.host_array("offsets", values))
+    found = arguments.readable(near, "offsets", offsets, lambda values: _checks.host_array("offsets", values))
     if found.ndim:
         return found
     return found.expand(length) if isinstance(found, torch.Tensor) else np.full(length, found)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -16,7 +15,6 @@ from torch_rope._device import angles, indexing, intrinsics, paging, rms_norm, r
 from torch_rope._ops.cache import config
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Tensors
-from torch_rope._runtime.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -99,21 +97,57 @@ def _write_block(
 
 
 @triton.jit(do_not_specialize=indexing.COUNTS)
-def rope_cache_shift(
-    cache: tl.tuple, slots: tl.tuple, by: tl.tuple, tokens: tl.int64, inner_size: tl.int64, FORM: tl.constexpr
+def rope_cache_gather(
+    cache: tl.tuple,
+    source: tl.tuple,
+    rows: tl.tuple,
+    tokens: tl.int64,
+    inner_size: tl.int64,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    TILE: tl.constexpr = FORM.tiles[0]
+    """Copies each token's row out of the cache. One past its end is NaN."""
+    CHANNELS: tl.constexpr = 2 * FORM.block_pairs
     run, block = (tl.program_id(0) // FORM.blocks).to(tl.int64), tl.program_id(0) % FORM.blocks
     at = indexing.locate(run * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
-    place = paging.locate(slots, at)[0]
-    head, live = indexing.block_heads(block, place, TILE)
+    place, is_past = paging.locate(source, at)
+    head, live = indexing.block_heads(block, at, FORM.tiles[0])
+    target = indexing.heads(rows, at, head)
+    indexing.copy(indexing.heads(cache, place, head), target, live & place[2][:, None, None], (0, 0), WIDTH, CHANNELS)
+    nan = intrinsics.narrow(tl.full([1, 1, CHANNELS], float("nan"), tl.float32), rows.data.dtype.element_ty)
+    for first in range(0, WIDTH, CHANNELS):
+        indexing.store(target, live & is_past[:, None, None], first, WIDTH - first, nan)
+
+
+@triton.jit(do_not_specialize=indexing.COUNTS)
+def rope_cache_shift(
+    rows: tl.tuple,
+    source: tl.tuple,
+    cache: tl.tuple,
+    slots: tl.tuple,
+    by: tl.tuple,
+    tokens: tl.int64,
+    inner_size: tl.int64,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """Turns the keys in the gathered `rows`, and stores those in `slots`."""
+    TILE: tl.constexpr = FORM.tiles[0]
     DTYPE: tl.constexpr = cache.data.dtype.element_ty
-    keys = indexing.heads(cache, place, head)
-    u, v = rotate.load_pairs(keys, live, TILE.start, FORM.reads_adjacent, FORM)
+    END: tl.constexpr = TILE.start + 2 * FORM.pairs
+    run, block = (tl.program_id(0) // FORM.blocks).to(tl.int64), tl.program_id(0) % FORM.blocks
+    at = indexing.locate(run * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
+    place, _ = paging.locate(slots, at)
+    origin, is_past = paging.locate(source, at)
+    head, live = indexing.block_heads(block, place, TILE)
+    live &= (origin[2] | is_past)[:, None, None]
+    read, written = indexing.heads(rows, at, head), indexing.heads(cache, place, head)
+    u, v = rotate.load_pairs(read, live, TILE.start, FORM.reads_adjacent, FORM)
     u, v = rotate.rotate_pairs(intrinsics.widen(u), intrinsics.widen(v), angles.per_head(by, at, FORM))
-    tl.debug_barrier()  # A channel may be written by another thread than the one that reads it.
     pairs = intrinsics.narrow(u, DTYPE), intrinsics.narrow(v, DTYPE)
-    rotate.store_pairs(keys, live, TILE.start, pairs, FORM.writes_adjacent, FORM)
+    rotate.store_pairs(written, live, TILE.start, pairs, FORM.writes_adjacent, FORM)
+    indexing.copy(read, written, live, (0, 0), TILE.start, 2 * FORM.block_pairs)
+    indexing.copy(read, written, live, (END, END), WIDTH - END, 2 * FORM.block_pairs)
 
 
 def write(
@@ -125,6 +159,7 @@ def write(
     cache_layout: str,
     norm: Options | None,
     numbers: Sequence[float],
+    padding_slot: int,
 ) -> None:
     xs, walk, is_latent = (given.q, given.k, given.v), indexing.Walk(given.q, layout), cache_layout == LATENT
     caches = given.k_cache, given.k_cache if given.v_cache is None else given.v_cache
@@ -141,7 +176,7 @@ def write(
         outs=walk.over(*outs),
         caches=tuple(paging.strided(cache, cache_layout) for cache in caches),
         scales=tuple(map(paging.scale_of, (given.k_scale, given.v_scale), numbers)),
-        slots=paging.slots_of(walk, given.slots, Pool.of(given.k_cache.shape, cache_layout)),
+        slots=paging.slots_of(walk, given.slots, Pool.of(given.k_cache.shape, cache_layout), padding_slot),
         by=angles.of(plan, walk, given.sources, rotation),
         tokens=walk.tokens,
         inner_size=None if walk.outer is None else walk.inner_size,
@@ -152,26 +187,29 @@ def write(
     )
 
 
-def shift(
-    plan: Plan,
-    cache: torch.Tensor,
-    slots: torch.Tensor,
-    sources: Sources,
-    rotation: Rotation,
-    layout: str,
-    cache_layout: str,
-    width: int,
-) -> None:
+def shift(plan: Plan, given: Any, rotation: Rotation, layout: str, cache_layout: str, width: int) -> None:
+    """A launch of its own reads all the rows first, since a slot may repeat or be another's source."""
+    cache, source = given.k_cache, given.source
+    if source is None:  # Only the channels that rotate change.
+        source, cache, width = (
+            given.slots,
+            cache.narrow(-1, rotation.start(width), 2 * rotation.pairs),
+            2 * rotation.pairs,
+        )
     pool = Pool.of(cache.shape, cache_layout)
-    keys = cache.new_empty(*slots.shape, pool.heads, width)
-    walk, form = indexing.Walk(keys, layout), tiling.choose_form([keys], layout, sources, rotation, config.SHIFT, True)
-    plan.launch(
-        rope_cache_shift,
-        form.runs(walk.tokens) * form.blocks,
-        cache=paging.strided(cache, cache_layout),
-        slots=paging.slots_of(walk, slots, pool),
-        by=angles.of(plan, walk, sources, rotation),
-        FORM=form,
-        num_warps=form.warps,
+    rows = plan.scratch(*source.shape, pool.heads, pool.width, dtype=cache.dtype)
+    walk = indexing.Walk(rows, layout)
+    form = tiling.choose_form([rows[..., :width]], layout, given.sources, rotation, config.SHIFT, True)
+    programs = form.runs(walk.tokens) * form.blocks
+    common = {
+        "rows": walk.over(rows)[0],
+        "cache": paging.strided(cache, cache_layout),
+        "source": paging.slots_of(walk, source, pool),
+        "WIDTH": pool.width,
+        "FORM": form,
+        "num_warps": form.warps,
         **walk.counts,
-    )
+    }
+    plan.launch(rope_cache_gather, programs, **common)
+    by = angles.of(plan, walk, given.sources, rotation)
+    plan.launch(rope_cache_shift, programs, slots=paging.slots_of(walk, given.slots, pool), by=by, **common)

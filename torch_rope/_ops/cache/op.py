@@ -1,6 +1,6 @@
 """The write and the shift as ops. MLA's write is the same op: its latent is the value, and `k_rope` the key."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 
 from shared_specs._backends import Obstacle
 from shared_specs._ops import cache as cache_rules
-from shared_specs._ops.cache import Pool
+from shared_specs._ops.cache import LATENT, Pool
 from shared_specs._qk_norm import Options
 from shared_specs._rotation import decode
 from torch_rope._ops.cache import portable
@@ -37,6 +37,7 @@ class Unwritten(NamedTuple):
 class Unshifted(NamedTuple):
     k_cache: torch.Tensor
     slots: torch.Tensor
+    source: torch.Tensor | None  # the slots to read, if they are others
     sources: Sources
 
 
@@ -65,6 +66,7 @@ class Write(Op[Unwritten]):
     norm: tuple[Any, ...]  # its `Options`, if there is one
     scales: tuple[float, float]  # for a cache whose scale is no tensor
     absent: tuple[int, ...]  # the operands that are None
+    padding_slot: int  # -1 if only negative slots are padding
 
     @property
     def overwrites(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -83,6 +85,11 @@ class Write(Op[Unwritten]):
         named = [None if at in self.absent else next(rest) for at in range(len(Unwritten._fields) - 1)]
         return Unwritten._make([*named, Sources.of(list(rest), self.key)])
 
+    @property
+    def aliases(self) -> Mapping[str, str]:  # type: ignore[override]
+        of_latent = {"k_cache": "cache", "k": "k_rope", "v": "latent", "v_weight": "weight"}
+        return of_latent | {"k_scale": "scale", "v_scale": "scale"} if self.cache_layout == LATENT else {}
+
     def labels(self, given: Unwritten) -> Labels:
         """If there is one key head, every rank has it, and some heads of q."""
         dims = "." * len(self.layout) if self._across_heads else _heads_only(self.layout)
@@ -95,7 +102,8 @@ class Write(Op[Unwritten]):
         return labels | {"q": dims, "k": dims, "v": dims}, [dims] * self.returned
 
     def portable(self, given: Unwritten) -> Tensors:
-        outs = portable.write(given, self.key, self.layout, self.cache_layout, self._options, self.scales)
+        settings = self.key, self.layout, self.cache_layout, self._options, self.scales, self.padding_slot
+        outs = portable.write(given, *settings)
         if not self.inplace:
             return outs[: self.returned]
         mutation.write((given.q, given.k)[: self.returned], outs[: self.returned])
@@ -113,7 +121,8 @@ class Write(Op[Unwritten]):
         from torch_rope._ops.cache import kernel
 
         outs = (given.q, given.k)[: self.returned] if self.inplace else outs
-        kernel.write(plan, given, outs, decode(self.key), self.layout, self.cache_layout, self._options, self.scales)
+        settings = self.layout, self.cache_layout, self._options, self.scales, self.padding_slot
+        kernel.write(plan, given, outs, decode(self.key), *settings)
 
 
 @dataclass(frozen=True)
@@ -123,9 +132,11 @@ class Shift(Op[Unshifted]):
     layout: str
     cache_layout: str
     width: int
+    has_source: bool
 
     def operands(self, tensors: Sequence[Any]) -> Unshifted:
-        return Unshifted(tensors[0], tensors[1], Sources.of(tensors[2:], self.key))
+        source = tensors[2] if self.has_source else None
+        return Unshifted(tensors[0], tensors[1], source, Sources.of(tensors[2 + self.has_source :], self.key))
 
     def labels(self, given: Unshifted) -> Labels:
         return {
@@ -134,7 +145,7 @@ class Shift(Op[Unshifted]):
         }, []
 
     def portable(self, given: Unshifted) -> Tensors:
-        portable.shift(*given, decode(self.key).again.key, self.layout, self.cache_layout, self.width)
+        portable.shift(given, decode(self.key).again.key, self.layout, self.cache_layout, self.width)
         return []
 
     def obstacle(self, given: Unshifted) -> Obstacle | None:
@@ -146,4 +157,4 @@ class Shift(Op[Unshifted]):
     def kernel(self, plan: Plan, given: Unshifted, outs: Tensors) -> None:
         from torch_rope._ops.cache import kernel
 
-        kernel.shift(plan, *given, decode(self.key).again, self.layout, self.cache_layout, self.width)
+        kernel.shift(plan, given, decode(self.key).again, self.layout, self.cache_layout, self.width)

@@ -11,15 +11,22 @@ from shared_specs._ops import cache as cache_rules
 from shared_specs._ops.cache import LATENT, Pool
 from shared_specs._qk_norm import Options
 from shared_specs._rotation import decode
+from torch_rope._ops.cache import store
 from torch_rope._ops.qk_norm.portable import normalise
 from torch_rope._ops.rotate.portable import rotate, widened
-from torch_rope._runtime.sources import Sources
+from torch_rope._runtime import backends, dispatch
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def write(
-    given: Any, key: str, layout: str, cache_layout: str, norm: Options | None, numbers: Sequence[float]
+    given: Any,
+    key: str,
+    layout: str,
+    cache_layout: str,
+    norm: Options | None,
+    numbers: Sequence[float],
+    padding_slot: int,
 ) -> list[torch.Tensor]:
     """Returns q and k."""
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (given.q, given.k, given.v))
@@ -29,6 +36,7 @@ def write(
         q, k = normalise(q, given.q_weight, norm, layout), normalise(k, given.k_weight, norm, layout)
     q, k = rotate([q, k], given.sources, key, layout)
     slots = _layouts.align_positions(widened(given.slots), layout, False)[0]
+    slots = slots if padding_slot < 0 else torch.where(slots == padding_slot, -1, slots)
     q = torch.where(slots[..., None] >= Pool.of(given.k_cache.shape, cache_layout).slots, math.nan, q)
 
     caches = given.k_cache, given.k_cache if given.v_cache is None else given.v_cache
@@ -43,16 +51,17 @@ def write(
     return [q.to(given.q.dtype), k.to(given.k.dtype)]
 
 
-def shift(
-    cache: torch.Tensor, slots: torch.Tensor, sources: Sources, key: str, layout: str, cache_layout: str, width: int
-) -> None:
-    pool, rotation, flat = Pool.of(cache.shape, cache_layout), decode(key), widened(slots).flatten()
-    rows = cache[_index(flat, pool, cache_layout)].reshape(*slots.shape, pool.heads, pool.width)
+def shift(given: Any, key: str, layout: str, cache_layout: str, width: int) -> None:
+    cache, slots = given.k_cache, widened(given.slots)
+    pool, rotation = Pool.of(cache.shape, cache_layout), decode(key)
+    source = slots if given.source is None else widened(given.source)
+    rows = cache[store.index(source.flatten(), cache, cache_layout)].reshape(*slots.shape, pool.heads, pool.width)
     start, end = rotation.start(width), rotation.start(width) + 2 * rotation.pairs
-    (turned,) = rotate([rows[..., start:end].float()], sources, key, layout)
+    (turned,) = rotate([rows[..., start:end].float()], given.sources, key, layout)
     bits = rows.view(_BITS[cache.itemsize])
     bits = torch.cat([bits[..., :start], _narrowed(turned, cache), bits[..., end:]], -1)
-    _store(cache, flat, bits.flatten(0, -3), cache_layout)
+    bits = torch.where(source[..., None, None] < pool.slots, bits, _narrowed(turned.new_full([1], math.nan), cache))
+    _store(cache, torch.where(source < 0, -1, slots).flatten(), bits.flatten(0, -3), cache_layout)
 
 
 def _scaled(rows: torch.Tensor, scale: torch.Tensor | None, number: float, cache: torch.Tensor) -> torch.Tensor:
@@ -72,18 +81,6 @@ def _narrowed(rows: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
     return rows.to(cache.dtype).view(_BITS[cache.itemsize])
 
 
-def _index(slots: torch.Tensor, pool: Pool, cache_layout: str) -> tuple[Any, ...]:
-    slots = slots.clamp(0, pool.slots - 1)
-    return cache_rules.index(cache_layout, slots // pool.page_size, slots % pool.page_size)
-
-
 def _store(cache: torch.Tensor, slots: torch.Tensor, bits: torch.Tensor, cache_layout: str) -> None:
-    """torch has no masked scatter, so a token with no slot repeats another's write. If none has one, a row is kept."""
-    if not slots.shape[0]:
-        return
-    pool = Pool.of(cache.shape, cache_layout)
-    stored = (slots >= 0) & (slots < pool.slots)
-    token = torch.where(stored, torch.arange(slots.shape[0], device=slots.device), stored.int().argmax())
-    kept = cache[_index(slots[token[:1]], pool, cache_layout)].view(bits.dtype)
-    rows = torch.where(stored.any(), bits[token].reshape(-1, *kept.shape[1:]), kept)
-    cache[_index(slots[token], pool, cache_layout)] = rows.view(cache.dtype)
+    if bits.numel():
+        dispatch.run(store.Store(cache_layout), store.Rows(cache, slots, bits), backends.PORTABLE)

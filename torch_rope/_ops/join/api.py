@@ -55,7 +55,10 @@ def _call(
     xs: Sequence[Any], specs: Sequence[Any], positions: Sequence[Any], norms: Sequence[QkNorm], layout: str
 ) -> tuple[JoinStreams, Streams]:
     keys = [str(rotate_rules.rotation_key(spec, False)) for spec in specs]
-    sources = [arguments.sources(x, spec, at, layout) for x, spec, at in zip(xs, specs, positions, strict=True)]
+    sources = [
+        arguments.sources(join_rules.rotated(at, *xs[at]), specs[at], positions[at], layout, name=f"positions[{at}]")
+        for at in range(len(xs))
+    ]
     weights = [(norm.q_weight, norm.k_weight) for norm in norms]
     op = JoinStreams(
         layout,

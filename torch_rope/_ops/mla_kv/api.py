@@ -36,6 +36,6 @@ def split_kv(
     arguments.check_tensors(kv=kv, k_rope=k_rope)
     key = mla_kv_rules.mla_key(spec)
     v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
-    sources = arguments.sources((k_rope,), spec, positions, layout)
+    sources = arguments.sources({"k_rope": k_rope}, spec, positions, layout)
     keys, values = entry.run(SplitKv(key, layout, v_dim), Joined(kv, k_rope, sources), backend)
     return keys, values

@@ -10,8 +10,10 @@ from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.mxfp8 import BLOCK
 from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.anchor.op import Anchor, Single
+from torch_rope._ops.mxfp8 import portable
 from torch_rope._ops.mxfp8.op import Blocks, Dequantize, Quantize
 from torch_rope._runtime import arguments, backends, compat, entry, sharding
+from torch_rope._runtime.op import Tensors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,18 +22,21 @@ class Mxfp8(mxfp8_rules.Fields):
 
     Attributes:
         rowwise, columnwise: `float8_e4m3fn` codes, in the tensor's own shape.
-        rowwise_scales, columnwise_scales: `uint8` exponents with a bias of 127, one for each block.
+        rowwise_scales, columnwise_scales: `float8_e8m0fnu` powers of two, one for each block.
         scale_layout: `"plain"` scales lie as their blocks do. `"blocked"` ones are flat, in the order of a GEMM.
     """
 
     _dtype: torch.dtype
     _anchor: torch.Tensor | None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(mxfp8_rules.with_typed_scales(state, lambda scales: scales.view(torch.float8_e8m0fnu)))
+
     def dequantize(self, which: str = "rowwise") -> torch.Tensor:
         """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""
         codes, scales, axis = self._pick(which)
         op = Dequantize(axis, str(self._dtype).removeprefix("torch."), self.scale_layout, self._axis)
-        (values,) = entry.run(op, Blocks(codes, scales), backends.PORTABLE)
+        (values,) = entry.run(op, Blocks(codes, portable.reinterpreted(scales, torch.uint8)), backends.PORTABLE)
         return values if self._anchor is None else values + self._anchor
 
 
@@ -59,7 +64,13 @@ def quantize(
     sharding.require_whole_blocks("x", x, [] if which == "rowwise" else [axis], BLOCK)
     parts = entry.run(Quantize(which, axis, scale_layout), Single(x.detach()), backend)
     zeros = entry.run(Anchor(), Single(x), backend)[0] if anchor.is_needed(x) else None
-    return Mxfp8(*mxfp8_rules.fields(which, parts), axis, x.dtype, zeros, scale_layout=scale_layout)
+    return assembled(Quantize(which, axis, scale_layout), parts, x.dtype, zeros)
+
+
+def assembled(op: Quantize, parts: Tensors, dtype: torch.dtype, zeros: torch.Tensor | None) -> Mxfp8:
+    """The ops give scales as bytes, which is how stored programs hold them."""
+    typed = [portable.reinterpreted(each, torch.float8_e8m0fnu) if at % 2 else each for at, each in enumerate(parts)]
+    return Mxfp8(*mxfp8_rules.fields(op.which, typed), op.axis, dtype, zeros, scale_layout=op.scale_layout)
 
 
 def refuse_shards(scale_layout: str, **tensors: Any) -> None:

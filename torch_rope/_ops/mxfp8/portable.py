@@ -26,10 +26,10 @@ class _Reinterpreted(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-        return _as(x, dtype), dims[0]
+        return reinterpreted(x, dtype), dims[0]
 
 
-def _as(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def reinterpreted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     mapped = compat.func_transforms() and compat.is_transformed()
     return _Reinterpreted.apply(x, dtype) if mapped else x.view(dtype)
 
@@ -37,7 +37,7 @@ def _as(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     """float32 for a biased `exponent` from 0, where it is subnormal, to 254. NaN outside those."""
     bits = torch.where(exponent == 0, 1 << 22, exponent << 23)
-    return torch.where((exponent < 0) | (exponent > 254), math.nan, _as(bits, torch.float32))
+    return torch.where((exponent < 0) | (exponent > 254), math.nan, reinterpreted(bits, torch.float32))
 
 
 def _spread(scales: torch.Tensor, axis: int, size: int) -> torch.Tensor:
@@ -49,7 +49,7 @@ def dequantized(codes: torch.Tensor, scales: torch.Tensor, axis: int) -> torch.T
 
 
 def quantized(x: torch.Tensor, axis: int) -> Tensors:
-    size, magnitudes = x.shape[axis], _as(x, torch.int32) & 0x7FFFFFFF
+    size, magnitudes = x.shape[axis], reinterpreted(x, torch.int32) & 0x7FFFFFFF
     padded = torch.nn.functional.pad(magnitudes, [0, 0] * (x.ndim - 1 - axis) + [0, -size % BLOCK])
     bits = padded.unflatten(axis, ((size + BLOCK - 1) // BLOCK, BLOCK)).amax(axis + 1)
     finite = torch.where(bits <= mxfp8_rules.LAST_AT_ZERO, 0, ((bits + mxfp8_rules.CARRY) >> 23) - mxfp8_rules.SHIFT)
@@ -59,8 +59,10 @@ def quantized(x: torch.Tensor, axis: int) -> Tensors:
     scaled = (x * _spread(_power_of_two(254 - scales), axis, size)).clamp(
         -mxfp8_rules.LARGEST_CODE, mxfp8_rules.LARGEST_CODE
     )
-    codes = torch.where(scaled.isnan(), mxfp8_rules.NAN_CODE, _as(scaled.to(torch.float8_e4m3fn), torch.uint8))
-    return _as(codes, torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
+    codes = torch.where(
+        scaled.isnan(), mxfp8_rules.NAN_CODE, reinterpreted(scaled.to(torch.float8_e4m3fn), torch.uint8)
+    )
+    return reinterpreted(codes, torch.float8_e4m3fn).contiguous(), scales.to(torch.uint8).contiguous()
 
 
 def _offsets(shape: Sequence[int], token_axis: int, axis: int, device: torch.device) -> torch.Tensor:

@@ -81,6 +81,11 @@ class ProjectQ(_Query):
         query = self._unfused(given, backend)
         return dispatch.run(self._quantize, Single(query), backend) if self.which else [query.contiguous()]
 
+    def uses_kernel(self, given: Factors, backend: str) -> bool:
+        if backend == "auto" and not backends.is_hopper(given.x.device):
+            return False
+        return super().uses_kernel(given, backend)
+
     def obstacle(self, given: Factors) -> Obstacle | None:
         x, rotary_dim = given.x, 2 * decode(self.key).pairs
         if x.itemsize != 2:

@@ -40,8 +40,11 @@ def rms_norm_apply(
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
         across_heads: Takes the mean over all of a token's heads, as OLMo 2 does. A weight is then `[heads * width]`.
     """
-    key, xs = rotate_rules.rotation_key(spec, False), arguments.members(x)
-    sources, weights = arguments.sources(xs, spec, positions, layout), qk_norm_rules.weights_by_name(weight, len(xs))
+    key = rotate_rules.rotation_key(spec, False)
+    named = arguments.members(x)
+    xs = [*named.values()]
+    sources = arguments.sources(named, spec, positions, layout)
+    weights = qk_norm_rules.weights_by_name(weight, len(xs))
     arguments.check_tensors(x=xs[0], **qk_norm_rules.present(weights))
     options = Options.checked(eps, zero_centered, across_heads)
     qk_norm_rules.check_weights(weights, xs, layout, across_heads)

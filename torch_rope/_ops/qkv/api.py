@@ -16,7 +16,7 @@ from torch_rope._ops.qk_norm.op import without_gain
 from torch_rope._ops.qkv.op.project import Factors, Project
 from torch_rope._ops.qkv.op.split import Packed, Split
 from torch_rope._ops.rotate.api import apply
-from torch_rope._runtime import arguments, compat, entry, repeats, sharding
+from torch_rope._runtime import arguments, entry, repeats, sharding
 from torch_rope._runtime.op import flatten, is_tracked
 from torch_rope._runtime.repeats import repeatable
 
@@ -53,7 +53,7 @@ def split(
     arguments.check_tensors(packed=packed, **qk_norm_rules.present(named))
     packing = qkv_rules.check_packed(packed, spec.rotary_dim, heads, kv_heads, order, layout)
     members = qkv_rules.check_members(packed, packing, norm, layout)
-    sources, weights = arguments.sources(members, spec, positions, layout, near=packed), [*named.values()]
+    sources, weights = arguments.sources(members, spec, positions, layout, near={"packed": packed}), [*named.values()]
     options = None if norm is None else tuple(norm._options)
     op = Split(key, layout, *packing, order == "grouped", options, without_gain(weights))
     if op.splits_heads:
@@ -88,13 +88,16 @@ def project(
         x: In `layout` without its heads, such as `[batch, sequence, K]`.
         weight: `[(heads + 2 * kv_heads) * width, K]` with its heads in `order`, or a tuple of the three for q, k and v.
         bias: Likewise, or None. Weights and biases have the dtype of `x`.
+            Autocast treats all three as it does in `F.linear`.
     """
     (weights, biases), gains = qkv_rules.factors_by_name(weight, bias), qkv_rules.norm_weights(norm)
     arguments.check_tensors(x=x, **weights, **qk_norm_rules.present({**biases, **gains}))
+    x = arguments.as_for_linear(x)
+    weights, biases = [{name: arguments.as_for_linear(each[name]) for name in each} for each in (weights, biases)]
     key = rotate_rules.rotation_key(spec, False)
     product, packing = qkv_rules.check_factors(x, weights, biases, spec.rotary_dim, heads, kv_heads, order, layout)
     sources = arguments.sources(
-        qkv_rules.check_members(product, packing, norm, layout), spec, positions, layout, near=x
+        qkv_rules.check_members(product, packing, norm, layout), spec, positions, layout, near={"x": x}
     )
     given = Factors(
         x, [*weights.values()], _all_or_none([*biases.values()], [*weights.values()]), [*gains.values()], sources
@@ -128,10 +131,9 @@ def _in_steps(
     x: torch.Tensor, weight: Any, spec: Any, positions: Any = None, *, bias: Any = None, **options: Any
 ) -> Any:
     """`project`, for arguments that have passed its checks. Few tokens take this way, so the host's time matters."""
-    with compat.without_autocast(x.device):
-        if isinstance(weight, torch.Tensor):
-            return split(torch.nn.functional.linear(x, weight, bias), spec, positions, **options)
-        products = [torch.nn.functional.linear(x, *each) for each in zip(weight, bias or [None] * 3, strict=True)]
+    if isinstance(weight, torch.Tensor):
+        return split(torch.nn.functional.linear(x, weight, bias), spec, positions, **options)
+    products = [torch.nn.functional.linear(x, *each) for each in zip(weight, bias or [None] * 3, strict=True)]
     layout, norm, backend = options.get("layout", "bshd"), options.get("norm"), options.get("backend", "auto")
     width = len(weight[0]) // options["heads"]
     q, k, v = [each.unflatten(-1, (-1, width)).movedim(-2, layout.index("h")) for each in products]

@@ -48,7 +48,7 @@ def apply(
         Tensors with the structure, shapes and dtypes of `x`.
     """
     key, xs = rotate_rules.rotation_key(spec, inverse), arguments.members(x)
-    given = Rotated(xs, arguments.sources(xs, spec, positions, layout))
+    given = Rotated([*xs.values()], arguments.sources(xs, spec, positions, layout))
     op = (RotateInPlace if flag("inplace", inplace) else Rotate)(key, layout, len(flatten(given.sources)))
     outs = entry.run(op, given, backend)
     return x if inplace else cast(_Tensors, _checks.repack(x, outs))
@@ -114,7 +114,7 @@ def explain(
 ) -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
     key, xs = rotate_rules.rotation_key(spec, False), arguments.members(x)
-    given = Rotated(xs, arguments.checked_sources(xs, spec, positions, layout, xs[0]))
+    given = Rotated([*xs.values()], arguments.checked_sources(xs, spec, positions, layout, xs, "positions"))
     named = choice("backend", backend, backends.BACKENDS) == backends.KERNEL
-    obstacle = backends.device_obstacle(xs[0].device, named) or Rotate(key, layout, 0).obstacle(given)
+    obstacle = backends.device_obstacle(given.x[0].device, named) or Rotate(key, layout, 0).obstacle(given)
     return choose(backend, backends.KERNEL, backends.PORTABLE, obstacle)

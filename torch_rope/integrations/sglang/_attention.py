@@ -87,6 +87,7 @@ def _write(
     if pool.kv_cache_layout == "nhd":  # A flat pool is one page.
         keys, values = keys[None], values[None]
     options: dict[str, Any] = {"cache_layout": pool.kv_cache_layout, "return_key": True}
+    options["padding_slot"] = 0  # SGLang gives it to every padded token, and attention may read it.
     if pool.dtype in _FP8:
         options |= {"k_scale": k_scale, "v_scale": v_scale}
     written = _serving.write((q, k, v), (keys, values), slots, positions, *rotation, **options)

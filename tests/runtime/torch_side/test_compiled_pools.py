@@ -1,0 +1,141 @@
+"""Compiled functions that overwrite views of one pool, and are then given other views of it."""
+
+import sys
+
+import pytest
+import torch
+
+import torch_rope
+from shared_specs import RopeSpec
+from tests.covering import covering, exhaustive
+from tests.machine import DEVICE, run
+from tests.runtime.torch_side import spy
+from tests.runtime.torch_side.helpers import count, tensor
+
+SPEC = RopeSpec(8)
+LAYERS = 10  # more than the programs that Dynamo keeps of one function
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def write(k, v, backend):
+    x = k[2, :2] * 2
+    return torch_rope.cache.write(x, x + 1, x + 2, k, v, count(2, 1), SPEC, count(2), backend=backend).q
+
+
+def rotate(q, k, backend):
+    return 2 * torch_rope.apply((q, k), SPEC, count(4), inplace=True, backend=backend)[0]
+
+
+def shift(k, v, backend):
+    """The second view is only read."""
+    return torch_rope.cache.shift(k, count(2, 1), SPEC, 5, backend=backend) + v
+
+
+def effects(step, backend, pool):
+    return [step(*pool[layer].unbind(1), backend) for layer in range(len(pool))], pool
+
+
+@covering(
+    step=[write, rotate, shift],
+    backend=["triton", "torch"],
+    compiler=["aot_eager", exhaustive("inductor")],
+    dynamic=[None, True],
+)
+def test_each_layer_of_a_pool_is_written_where_it_lies(step, backend, compiler, dynamic):
+    compiled = torch.compile(step, fullgraph=True, backend=compiler, dynamic=dynamic)
+    found = [effects(each, backend, tensor(LAYERS, 3, 2, 4, 2, 8)) for each in (compiled, step)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-5)
+
+
+def test_views_of_one_pool_and_separate_caches_may_take_turns():
+    compiled = torch.compile(write, fullgraph=True, backend="aot_eager")
+
+    def in_turns(step):
+        first, second = tensor(3, 2, 4, 2, 8), tensor(3, 2, 4, 2, 8, seed=1)
+        for k, v in ((first[:, 0], first[:, 1]), (first[:, 0], second[:, 1]), (second[:, 1], second[:, 0])):
+            step(k, v, "torch")
+        return first, second
+
+    torch.testing.assert_close(in_turns(compiled), in_turns(write))
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_arguments_that_overlap_only_in_a_later_call_are_refused(backend):
+    compiled, memory = torch.compile(rotate, backend="aot_eager"), tensor(4, 4, 2, 8)
+    compiled(tensor(3, 4, 2, 8), tensor(3, 4, 2, 8), backend)
+    with pytest.raises(Exception, match=r"x\[0\] and x\[1\] overlap"):
+        compiled(memory[:3], memory[1:], backend)
+    assert torch.equal(memory, tensor(4, 4, 2, 8))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_value_may_be_a_clone_of_the_key_that_is_overwritten(inference):
+    def step(q, k, cache):
+        options = {"inplace": True, "return_key": True, "backend": "triton"}
+        return torch_rope.cache.write(q, k, k.clone(), cache, None, count(2, 1), SPEC, count(2), **options).k + 1
+
+    @torch.inference_mode(inference)
+    def outcome(function):
+        given = tensor(2, 4, 8), tensor(2, 2, 8, seed=1), tensor(3, 4, 2, 16)
+        return function(*given), given
+
+    torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step))
+
+
+_PAGES = 4096
+# Each has the dtype of the cache, what is cut from a pool of bytes outside the function, and what inside.
+_BYTES = {
+    "whole": (torch.float8_e4m3fn, lambda pool: pool[0].clone(), lambda cache: cache),
+    "cut inside": (torch.float8_e4m3fn, lambda pool: pool, lambda pool: pool[1]),
+    "16 bits": (torch.bfloat16, lambda pool: pool, lambda pool: pool[1].view(-1, 4, 2, 16)),
+    "cut outside": (torch.float8_e5m2, lambda pool: pool[1], lambda cache: cache),
+}
+
+
+@covering(name=_BYTES, backend=["triton", "torch"], inference=[False, True])
+@pytest.mark.slow
+def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, inference):
+    dtype, outside, inside = _BYTES[name]
+
+    def step(x, pool):
+        cache = inside(pool.view(dtype))
+        q = torch_rope.cache.write(x, x, -x, cache, None, count(2), SPEC, count(2), backend=backend).q
+        return q, cache[1, 0].float()
+
+    compiled = torch.compile(step, fullgraph=True)
+    with torch.inference_mode(inference):
+        got, wanted = (torch.zeros(2, _PAGES, 4, 2, 16, dtype=torch.uint8, device=DEVICE) for _ in range(2))
+        got, wanted, x = outside(got), outside(wanted), tensor(2, 2, 8)
+        torch.testing.assert_close((compiled(x, got), got), (step(x, wanted), wanted))
+        with spy.launches(run=False) as launches, torch.profiler.profile(profile_memory=True) as profiler:
+            compiled(x, got)
+    assert wanted.any()
+    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 32
+    assert len(launches) == (backend == "triton" and name != "cut outside")
+
+
+_FROM_DISK = """
+import torch, torch_rope
+from torch._dynamo.utils import counters
+from tests.runtime.torch_side.test_compiled_pools import SPEC, count, effects, tensor, write
+
+def step(k, v, backend):
+    return torch_rope.apply(write(k, v, backend), SPEC, count(2), layout="thd", backend=backend)
+
+for layer in (1, 2, 1):
+    torch.compiler.reset()
+    pools = tensor(3, 3, 2, 4, 2, 8), tensor(3, 3, 2, 4, 2, 8)
+    found = [effects(each, "triton", pool[layer : layer + 1]) for each, pool in zip((torch.compile(step), step), pools)]
+    torch.testing.assert_close((found[0], pools[0]), (found[1], pools[1]), atol=1e-4, rtol=1e-5)
+print(*[counters["aot_autograd"][f"autograd_cache_{name}"] for name in ("miss", "hit", "bypass")])
+"""
+
+
+@pytest.mark.slow
+def test_the_disk_cache_serves_a_step_and_tells_its_layers_apart(tmp_path):
+    settings = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    assert run(sys.executable, "-c", _FROM_DISK, **settings).split()[-3:] == ["2", "1", "0"]

@@ -1,0 +1,100 @@
+"""What runs while Dynamo traces a call. Imported only then, since this loads Dynamo.
+
+If a function overwrites an input that shares its storage with another, the compiler merges the two, and writes their
+offsets into the program. Dynamo never checks those offsets again, so a step that is given each layer of a pool in turn
+would write every layer into the first. So the first few programs are pinned to their offsets by a guard. Dynamo keeps
+only a few, so the next is told that the inputs are unrelated, and serves all other layers without our kernel.
+"""
+
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from torch_rope._runtime import compat, dispatch, overlap
+
+_Node = torch.fx.Node
+_MOST_PINNED = 4  # half of the programs that Dynamo keeps of a function
+_REASON = "are overwritten, and share memory in another way than before; pass their whole buffer, and slice it inside"
+
+
+@torch.compiler.allow_in_graph
+def run_text(tensors: list[torch.Tensor], text: str, backend: str) -> list[torch.Tensor]:
+    """The first tensor and then the results, because Dynamo wants a tensor back from an op that has none."""
+    return [tensors[0], *dispatch.run_text(tensors, text, backend)]
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Dynamo runs this, and does not trace it. In torch 2.11 it would trace the answer as always true."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def watch_writes() -> bool:
+    compat.before_compiling(_prepare_writes)
+    return True
+
+
+def _prepare_writes(graph: torch.fx.GraphModule) -> None:
+    calls = graph.graph.find_nodes(op="call_function", target=torch.ops.rope_kernels._run_)
+    opaque = graph.graph.find_nodes(op="call_function", target=run_text)
+    sharing = _guard_sharing(graph, {_storage(target) for call in (*calls, *opaque) for target in call.args[0]})
+    for call in calls:
+        call.update_kwarg("allocations", [_allocation(target) for target in call.args[0]])
+        call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
+    graph.recompile()
+
+
+def _storage(node: Any) -> int | None:
+    value = compat.traced_value(node)
+    value = value[0] if isinstance(value, (tuple, list)) and value else value  # as from `split`
+    return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
+
+
+def _allocation(target: _Node) -> _Node:
+    """The tensor that `target` is a view of, if that has another dtype. The compiler's next stage cannot find it."""
+    found = target
+    while found.args and isinstance(parent := found.args[0], _Node) and _storage(parent) == _storage(target):
+        found = parent
+    value = compat.traced_value(found)
+    return found if isinstance(value, torch.Tensor) and value.dtype != compat.traced_value(target).dtype else target
+
+
+def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | None]) -> str:
+    """Keeps the program to inputs that share memory as these do. Returns how that is."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    inputs = [node for node in placeholders if _storage(node) is not None and _storage(node) in overwritten]
+    if len(inputs) < 2:
+        return ""
+    examples = list(map(compat.real_value, inputs))
+    storages = list(map(compat.storage_number, examples))
+    merged = [node for node, storage in zip(inputs, storages, strict=True) if storages.count(storage) > 1]
+    if merged and compat.earlier_programs() >= _MOST_PINNED and _can_be_apart(*examples) and compat.pass_apart(merged):
+        compat.guard_inputs(inputs, _can_be_apart, _REASON)
+        return "apart"
+    for node in merged:  # Inductor reads a merged input wrongly if its offset is symbolic.
+        compat.constant(compat.traced_value(node).storage_offset())
+    traced = _sharing(*examples)
+    compat.guard_inputs(inputs, lambda *tensors: _sharing(*tensors) == traced, _REASON)
+    return repr(traced)
+
+
+def _sharing(*tensors: torch.Tensor) -> list[tuple[int, int] | None]:
+    """For each tensor that shares its storage: the first that has it, and the tensor's own offset."""
+    owners: dict[int, list[int]] = {}
+    groups = [owners.setdefault(compat.storage_number(x), []) for x in tensors]
+    for at, group in enumerate(groups):
+        group.append(at)
+    return [
+        (group[0], int(x.storage_offset())) if len(group) > 1 else None
+        for x, group in zip(tensors, groups, strict=True)
+    ]
+
+
+def _can_be_apart(*tensors: torch.Tensor) -> bool:
+    """Whether a write to one can change nothing in another, nor in its gradient."""
+    if not compat.has_addresses(tensors) or any(x.requires_grad for x in tensors):
+        return False
+    return not any(overlap.share_memory(*pair, real=True) for pair in itertools.combinations(tensors, 2))
