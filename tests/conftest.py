@@ -33,8 +33,17 @@ _EXTRAS = {
 # The folders and files that cannot be imported without a framework.
 _BOTH = ("test_bridge.py", "test_docs.py", "test_examples.py", "test_mhc_peers.py", "test_parity.py")
 _NEEDS = {
-    "torch": ("torch_side", "diffusers", "transformers", "megatron", "plugins", "test_migration.py", *_BOTH),
-    "jax": ("jax_side", "maxtext", *_BOTH),
+    "torch": (
+        "torch_side",
+        "diffusers",
+        "transformers",
+        "megatron",
+        "plugins",
+        "test_migration.py",
+        "test_in_torch.py",
+        *_BOTH,
+    ),
+    "jax": ("jax_side", "maxtext", "test_in_jax.py", *_BOTH),
 }
 
 

@@ -28,6 +28,16 @@ def _values(item):
     return [(name, id(value)) for name, value in item.callspec.params.items()]
 
 
+def _is_essential(name, value):
+    """No cap leaves out an operation or a kernel backend."""
+    is_kernel = name == "backend" and getattr(value, "name", value) not in ("torch", "xla")
+    return is_kernel or name in ("operation", "function")
+
+
+def _essentials(item):
+    return [(name, id(value)) for name, value in item.callspec.params.items() if _is_essential(name, value)]
+
+
 def left_out(items):
     """Of the tests marked `covering` or `at_most`."""
     by_test = collections.defaultdict(list)
@@ -36,8 +46,11 @@ def left_out(items):
             by_test[item.function].append(item)
     for cases in by_test.values():
         uses, limit = collections.Counter(), cases[0].get_closest_marker("at_most")
-        for _ in range(limit.args[0] if limit else len(cases)):
-            if not (unseen := [case for case in cases if not all(uses[value] for value in _values(case))]):
+        for count in range(len(cases)):
+            unseen = [case for case in cases if not all(uses[value] for value in _essentials(case))]
+            if not unseen and not (limit and count >= limit.args[0]):
+                unseen = [case for case in cases if not all(uses[value] for value in _values(case))]
+            if not unseen:
                 break
             chosen = min(unseen, key=lambda case: sorted(uses[value] for value in _values(case)))
             uses.update(_values(chosen))

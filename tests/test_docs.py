@@ -7,7 +7,7 @@ import pytest
 from benchmarks import report
 from tests.machine import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
     pytest.param(
         code,
