@@ -5,7 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import attention, contenders, diffusion, mhc, mla, models, projection, qkv, serving, sweep, timer
+from benchmarks import (
+    attention,
+    contenders,
+    diffusion,
+    layers,
+    mhc,
+    mla,
+    models,
+    projection,
+    qkv,
+    serving,
+    sweep,
+    timer,
+)
 from benchmarks.workload import Contender, Workload
 
 TOKENS = 16384
@@ -141,6 +154,7 @@ SUITE = (
         for framework, target in (("torch", 1.06), ("JAX", 1.12))
         for name in _QWEN
     ),
+    Benchmark("Caches of all layers", "JAX, 32 layers of 134 MB", layers.caches, partial(timer.wall_times, burst=5)),
     Benchmark("Host time of a write", "Qwen3-8B, 16 tokens", partial(serving.eager, 16, 1.5), timer.wall_times),
     *(
         Benchmark("Sweep", name, partial(sweep.large, options), memory="tokens" in name)
