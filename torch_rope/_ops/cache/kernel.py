@@ -107,11 +107,12 @@ def rope_cache_gather(
     FORM: tl.constexpr,
 ) -> None:
     """Copies each token's row out of the cache. One past its end is NaN."""
+    TILE: tl.constexpr = FORM.tiles[0]
     CHANNELS: tl.constexpr = 2 * FORM.block_pairs
     run, block = (tl.program_id(0) // FORM.blocks).to(tl.int64), tl.program_id(0) % FORM.blocks
     at = indexing.locate(run * FORM.block_tokens, tokens, inner_size, FORM.block_tokens)
     place, is_past = paging.locate(source, at)
-    head, live = indexing.block_heads(block, at, FORM.tiles[0])
+    head, live = indexing.block_heads(block, at, TILE)
     target = indexing.heads(rows, at, head)
     indexing.copy(indexing.heads(cache, place, head), target, live & place[2][:, None, None], (0, 0), WIDTH, CHANNELS)
     nan = intrinsics.narrow(tl.full([1, 1, CHANNELS], float("nan"), tl.float32), rows.data.dtype.element_ty)
