@@ -107,7 +107,7 @@ _NORM, _TEXT = QkNorm(None, None), stream(2)
         ({"norm": [_NORM, None]}, TypeError, r"norm\[1\] must be a QkNorm"),
         ({"positions": [[0, 1]]}, ValueError, "positions has 1 entries and streams has 2"),
         ({"positions": [[0, 1], [0, 1]]}, ValueError, r"spec\[0\] is None"),
-        ({"positions": [None, [0, 1, 2]]}, ValueError, "positions has shape"),
+        ({"positions": [None, [0, 1, 2]]}, ValueError, r"positions\[1\] has shape"),
         ({"streams": [_TEXT, stream(2, width=8)]}, ValueError, "may differ only in dimension 1"),
         ({"streams": [_TEXT, [*_TEXT[:2], stream(3)[2]]]}, ValueError, r"streams\[1\]'s v .* different tokens"),
         ({"streams": [_TEXT, [x.astype(np.float16) for x in _TEXT]]}, TypeError, "cast them to one dtype"),

@@ -32,7 +32,7 @@ def host():
 
 
 def backends(rotate):
-    with mock.patch.object(_rotation, "apply_angles", wraps=_rotation.apply_angles) as spy:
+    with mock.patch.object(_rotation, "apply", wraps=_rotation.apply) as spy:
         rotate(tensor(2, 1, 1, 8), tensor(2, 1, 1, 8), settings(), cp_group=group())
     return [call.kwargs["backend"] for call in spy.call_args_list]
 

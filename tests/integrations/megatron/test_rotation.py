@@ -31,7 +31,7 @@ def utils():
 
 @pytest.fixture
 def launches():
-    with mock.patch.object(_rotation, "apply_angles", wraps=_rotation.apply_angles) as spy:
+    with mock.patch.object(_rotation, "apply", wraps=_rotation.apply) as spy:
         yield lambda: sum(call.kwargs["backend"] == "triton" for call in spy.call_args_list)
 
 
