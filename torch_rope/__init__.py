@@ -29,6 +29,7 @@ from torch_rope import cache, mhc, mla, mxfp8, nn, qkv
 from torch_rope._ops.positions.api import make_positions, shard, unshard
 from torch_rope._ops.qk_norm.api import rms_norm_apply
 from torch_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
+from torch_rope._runtime.saving import allow_scales
 
 __all__ = [
     "INVALID_POSITION",
@@ -69,6 +70,7 @@ publish(cache)
 publish(mhc)
 publish(qkv)
 torch.serialization.add_safe_globals(_IN_CHECKPOINTS)
+allow_scales()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -37,6 +37,7 @@ _is_wrapper = _find("_functorch.is_functorch_wrapped_tensor", lambda _: False)
 _is_functional_base = getattr(torch, "_is_functional_tensor_base", lambda _: False)
 _modules: Any = torch.nn.modules.module
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+SERIALISER = "torch._export.serde.serialize"
 
 
 def _forward_mode() -> bool:
@@ -243,6 +244,14 @@ def pass_apart(inputs: Sequence[torch.fx.Node]) -> bool:
         output.tracing_context.tensor_to_context[twin] = output.tracing_context.tensor_to_context[x]
         argument._example = argument.example_strong_ref = twin
     return {id(real_value(node)) for node in inputs} <= set(map(id, output.example_inputs()))
+
+
+def add_scale_dtype(serialiser: Any) -> None:
+    """Under the number that later releases of torch give it, so that they open the same files."""
+    numbers = getattr(serialiser, "_TORCH_TO_SERIALIZE_DTYPE", {})
+    if numbers and torch.float8_e8m0fnu not in numbers:
+        numbers[torch.float8_e8m0fnu] = 33
+        serialiser._SERIALIZE_TO_TORCH_DTYPE[33] = torch.float8_e8m0fnu
 
 
 def examples(sizes: Iterable[Any]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Blocked MXFP8 scales under torch's compiler, export and `vmap`, in files, and as DTensors."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 
 import torch_rope
 from tests.covering import exhaustive
-from tests.machine import DEVICE
+from tests.machine import DEVICE, run
 from tests.runtime.torch_side.fused import SPEC
 from tests.runtime.torch_side.helpers import count, tensor
 
@@ -47,6 +48,13 @@ def test_export_survives_saving():
     model, given = Model("triton"), arguments(5)
     torch.export.save(torch.export.export(model, given), file := io.BytesIO())
     assert_equal(torch.export.load(io.BytesIO(file.getvalue())).module()(*given), model(*given))
+
+
+@pytest.mark.slow
+def test_saved_scales_open_in_a_process_that_has_exported_nothing(tmp_path):
+    torch.export.save(torch.export.export(Model("triton"), arguments(5)), path := tmp_path / "scales.pt2")
+    code = "import sys, torch, torch_rope; print(torch.export.load(sys.argv[1]).graph.output_node().args[0][0].meta)"
+    assert "float8_e8m0fnu" in run(sys.executable, "-c", code, str(path))
 
 
 @pytest.mark.parametrize(("tokens", "fills"), [(128, 0), (127, 1), (96, 2)])
