@@ -21,7 +21,7 @@ from shared_specs import RopeSpec
 from shared_specs._rotation import decode
 from torch_rope._device.tiling import Tuning as TritonTuning
 from torch_rope._ops.rotate import config as triton_config
-from torch_rope._runtime import repeats
+from torch_rope._runtime import plans, repeats
 
 _CASES = flags.DEFINE_list("cases", ["llama-3.1"], "Shared cases, each as name[:layout[:source[:inplace]]].")
 _TOKENS = flags.DEFINE_integer("tokens", 16384, "Tokens per call.")
@@ -41,11 +41,12 @@ _PALLAS = [
 
 def _triton(work: Workload, tuning: TritonTuning, inplace: bool) -> Callable[[], Any]:
     """Each variant keeps its plan in caches of its own."""
-    plans = dict[Any, Any]()
+    routes = dict[Any, Any]()
     xs = tuple(x.clone() for x in work.xs) if inplace else work.xs
 
     @mock.patch.multiple(triton_config, BY_TOKEN=tuning, BY_HEAD=tuning)
-    @mock.patch.multiple(repeats, _plans=plans, _repeats=plans)
+    @mock.patch.object(plans, "_routes", routes)
+    @mock.patch.object(repeats, "_repeats", routes)
     def call() -> Any:
         return work.rotate(torch_rope, xs, work.sources, backend="triton", inplace=inplace)
 

@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 
 from jax_rope import cache, mhc, mla, mxfp8, qkv
+from jax_rope._ops.heads.api import rms_norm_apply
 from jax_rope._ops.positions.api import make_positions, shard, unshard
-from jax_rope._ops.qk_norm.api import rms_norm_apply
 from jax_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
 from shared_specs import (
     INVALID_POSITION,
@@ -26,6 +26,7 @@ from shared_specs import (
 )
 from shared_specs import __version__ as __version__
 from shared_specs._exports import publish
+from shared_specs.stored import keep_module_names
 
 __all__ = [
     "INVALID_POSITION",
@@ -58,12 +59,8 @@ __all__ = [
 ]
 
 
-publish(sys.modules[__name__], "_api", "_norm", "_packing")
-publish(mla, "_project", "_split")
-publish(mxfp8, "_mxfp8")
-publish(cache)
-publish(mhc)
-publish(qkv)
+publish(sys.modules[__name__], cache, mhc, mla, mxfp8, qkv)
+keep_module_names(sys.modules[__name__])
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -28,7 +28,7 @@ RETURNED = {
 def modules():
     files = (file.relative_to(ROOT) for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
     names = (".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in files)
-    return sorted(name for name in names if "._" not in name) + list(RETURNED)
+    return sorted(name for name in names if "._" not in name and not name.endswith(".stored")) + list(RETURNED)
 
 
 def signature(function):

@@ -25,9 +25,11 @@ from shared_specs import (
 from shared_specs import __version__ as __version__
 from shared_specs._checkpoints import CLASSES as _IN_CHECKPOINTS
 from shared_specs._exports import publish
+from shared_specs.stored import keep_module_names
 from torch_rope import cache, mhc, mla, mxfp8, nn, qkv
+from torch_rope import stored as _stored  # noqa: F401  It defines operators.
+from torch_rope._ops.heads.api import rms_norm_apply
 from torch_rope._ops.positions.api import make_positions, shard, unshard
-from torch_rope._ops.qk_norm.api import rms_norm_apply
 from torch_rope._ops.rotate.api import apply, apply_angles, apply_cos_sin, explain
 from torch_rope._runtime.saving import allow_scales
 
@@ -63,12 +65,8 @@ __all__ = [
 ]
 
 
-publish(sys.modules[__name__], "_api", "_norm", "_packing")
-publish(mla, "_project", "_split")
-publish(mxfp8, "_mxfp8")
-publish(cache)
-publish(mhc)
-publish(qkv)
+publish(sys.modules[__name__], cache, mhc, mla, mxfp8, qkv)
+keep_module_names(sys.modules[__name__])
 torch.serialization.add_safe_globals(_IN_CHECKPOINTS)
 allow_scales()
 

@@ -44,18 +44,18 @@ class Fragment(Tile):
     def repeat(self, value: jax.Array, dims: Sequence[int]) -> jax.Array:
         return self._cast(jax.lax.broadcast_in_dim(value, self.shape, [min(dim, 1) for dim in dims]))
 
-    def joined(self, values: Sequence[jax.Array]) -> jax.Array:
-        """Side by side. Each thread keeps its own registers."""
+    def side_by_side(self, values: Sequence[jax.Array]) -> jax.Array:
+        """Each thread keeps its own registers."""
         shape = len(values[0]), sum(value.shape[1] for value in values)
 
         @plgpu.inline_mgpu(
             arg_types=[self.layout] * len(values),
             return_type=plgpu.ShapeDtypeStruct(shape, values[0].dtype, self.layout),
         )
-        def join(_: Any, *arrays: Any) -> Any:
+        def concatenate(_: Any, *arrays: Any) -> Any:
             return as_array(np.concatenate([array.registers for array in arrays], 1), self.layout, shape)
 
-        return join(*values)
+        return concatenate(*values)
 
     def in_twos(self, value: jax.Array) -> jax.Array:
         """From float32 vectors of one channel to those of two.
@@ -131,7 +131,7 @@ class _Blocks(Tile):
 
 
 class InterpretedFragment(Fragment, InterpretedTile):
-    def joined(self, values: Sequence[jax.Array]) -> jax.Array:
+    def side_by_side(self, values: Sequence[jax.Array]) -> jax.Array:
         return jnp.concatenate(values, 1)
 
     def in_twos(self, value: jax.Array) -> jax.Array:

@@ -22,9 +22,9 @@ from jax_rope._device.indexing import divide
 from jax_rope._device.rotate import Pairs, rotate_pairs
 from jax_rope._runtime import backends, launch
 from jax_rope._runtime.sources import picked
+from shared_specs._members import Window
 from shared_specs._ops.gemm import COLUMNS, ROWS
 from shared_specs._ops.mxfp8 import BLOCK
-from shared_specs._ops.qkv import Window
 
 DEPTH = STORED = 64  # the columns of x in a stage, and those of a result that go out at once
 _CONSUMERS, _MOST_STAGES = 2, 6
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 class Finished:
-    """One warpgroup's share of a tile."""
+    """One warpgroup's share of a tile. As a `steps.Holder`, its parts are whole heads."""
 
     def __init__(
         self, fragment: Fragment, first: Any, heads: Sequence[Any], product: jax.Array, stage: Any, shared: Any
@@ -54,24 +54,27 @@ class Finished:
         self.values = [product[:, at * width : (at + 1) * width] for at in range(len(heads))]
         self._stage, self._stores = stage, 0
 
+    def mean(self, a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
+        return [(one * other).sum(1) * (1 / self.fragment.channels) for one, other in zip(a, b, strict=True)]
+
+    def scaled(self, values: Sequence[jax.Array], by: Sequence[jax.Array]) -> list[jax.Array]:
+        return [value * self.fragment.repeat(each, [0]) for value, each in zip(values, by, strict=True)]
+
     def rotated(self, values: Sequence[jax.Array], angles: Angles) -> list[jax.Array]:
-        """Heads in float32. They share their cos and sin, of which a thread holds only some at a time."""
+        """The heads share their cos and sin, of which a thread holds only some at a time."""
         rotation, whole = angles.rotation, self.fragment
         read, written = Pairs.read(rotation, whole.channels), Pairs.written(rotation, whole.channels)
-        size, kept, end = (
-            min(rotation.pairs, 4096 // whole.shape[0]),
-            rotation.kept_start(),
-            whole.channels - 2 * rotation.pairs,
-        )
+        size = min(rotation.pairs, 4096 // whole.shape[0])
+        kept, end = rotation.kept_start(), whole.channels - 2 * rotation.pairs
         tile = dataclasses.replace(whole, channels=size, per_vector=1 if read.adjacent else 2)
         pieces = [{kept: value[:, kept : kept + end]} if end else {} for value in values]
         for first in range(0, rotation.pairs, size):
-            factors = angles.load([self.tokens], tile, first)
+            cos_sin = angles.load([self.tokens], tile, first)
             for value, placed in zip(values, pieces, strict=True):
                 pair = read.load(lambda part, start, value=value: value[:, start : start + part.channels], tile, first)  # type: ignore[misc]
-                for part, start, piece in written.place(tile, first, *rotate_pairs(*pair, *factors)):
+                for part, start, piece in written.place(tile, first, *rotate_pairs(*pair, *cos_sin)):
                     placed[start] = tile.in_twos(piece) if part.per_vector == 1 else piece
-        return [whole.joined([placed[start] for start in sorted(placed)]) for placed in pieces]
+        return [whole.side_by_side([placed[start] for start in sorted(placed)]) for placed in pieces]
 
     def store(self, ref: Any, column: Any, value: jax.Array) -> None:
         """Into `[tokens, channels]`, through two buffers of shared memory in turn."""

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax_rope._device.indexing import divide
 from jax_rope._runtime import launch
 from jax_rope._runtime.slices import Sliced
-from shared_specs._ops.qkv import Window
+from shared_specs._members import Window
 
 _PROGRAMS_PER_TURN = 32  # of the smallest job. Rounding the others' shares up then idles few programs.
 

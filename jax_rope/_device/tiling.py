@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shared_specs._ops.qkv import Window
+from shared_specs._members import Window
 
 WARP = 32
 THREADS = 128  # One warpgroup runs a block.

@@ -12,7 +12,7 @@ from jax_rope._runtime.sources import Unaligned, split_positions
 from shared_specs import _checks
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
-from shared_specs._qk_norm import QkNorm
+from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._rotation import Rotation, decode
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
@@ -24,7 +24,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 jax.tree_util.register_pytree_node(Tables, lambda it: (it._tables, it._form), Tables._of)
-jax.tree_util.register_dataclass(QkNorm, ["q_weight", "k_weight"], ["eps", "zero_centered", "across_heads"])
+jax.tree_util.register_dataclass(QkNorm, ["q_weight", "k_weight"], Options._fields)
 
 
 def unwrapping(function: _Function) -> _Function:

@@ -13,7 +13,7 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from shared_specs._ops.qkv import Window
+from shared_specs._members import Window
 
 # XLA must compute all of an array that a kernel reads, and might otherwise have computed the slice alone.
 _LEAST_SHARE = 1 / 512
@@ -33,7 +33,7 @@ class Sliced:
     @property
     def shape(self) -> tuple[int, ...]:
         *tokens, heads, width = self.array.shape
-        return (*tokens, heads // self.window.total * self.window.size, len(self.channels or range(width)))
+        return (*tokens, self.window.heads(heads), len(self.channels or range(width)))
 
     @property
     def dtype(self) -> Any:
@@ -60,7 +60,7 @@ def copied(x: Heads) -> jax.Array:
         return x
     if x.channels:
         return x.array[..., x.channels.start : x.channels.stop]
-    first, size, total = dataclasses.astuple(x.window)
+    first, size, total = x.window
     return x.array.reshape(-1, total, x.shape[-1])[:, first : first + size].reshape(x.shape)
 
 
@@ -68,7 +68,7 @@ def source(value: Any) -> tuple[Any, Sliced | None]:
     """An array and the cut of it that equals the lowered `value`; or `value` and None."""
     *tokens, heads, width = value.type.shape
     for array, elements in reversed(list(_windows(value))):
-        first, size, total = dataclasses.astuple(elements)
+        first, size, total = elements
         if size < total * _LEAST_SHARE or heads * width % size:
             continue
         if first % width == size % width == total % width == 0:

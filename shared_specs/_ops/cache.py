@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from shared_specs import _checks, _layouts, _values
-from shared_specs._backends import Obstacle
+from shared_specs import _checks, _layouts, _members, _values
+from shared_specs._members import Members, Row
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._qk_norm import QkNorm
+from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 
@@ -62,17 +62,30 @@ def index(cache_layout: str, page: Any, offset: Any) -> tuple[Any, ...]:
     return (page, slice(None), offset) if cache_layout == "hnd" else (page, offset)
 
 
-def first_channels(k_width: int, v_width: int, cache_layout: str, shared: bool) -> tuple[int, int]:
-    """Where a key and a value begin in their rows, which may be `shared`."""
-    return (v_width, 0) if cache_layout == LATENT else (0, k_width if shared else 0)
+def members(norm: QkNorm | None, return_key: bool, key_width: int | None) -> Members:
+    """q, k and v. With a `key_width`, a value follows its key in one cache.
+
+    q's factor is NaN for a token whose slot is past the end, and otherwise 1.
+    """
+    q, k, v = _members.of_attention(norm)
+    value_row = Row(1, 0) if key_width is None else Row(0, _values.constant(key_width))
+    return (
+        q.changed(has_factor=True),
+        k.changed(is_returned=return_key, row=Row(0, 0)),
+        v.changed(is_returned=False, row=value_row),
+    )
 
 
-def obstacle(xs: Sequence[Any], layout: str, across_heads: bool) -> Obstacle | None:
-    """Of q, k and v."""
-    if max([x.shape[-1] for x in xs]) > qk_norm_rules.MAX_WIDTH:
-        return Obstacle(f"the kernel takes heads of at most {qk_norm_rules.MAX_WIDTH} channels")
-    found = [qk_norm_rules.obstacle(x.shape[layout.index("h")], x.shape[-1], across_heads) for x in xs[:2]]
-    return found[0] or found[1]
+def mla_members(norm: Options | None, latent_width: int) -> Members:
+    """q, `k_rope` and the latent, which comes first in a row."""
+    q, k, v = members(None, return_key=False, key_width=None)
+    return q, k.changed(row=Row(0, _values.constant(latent_width))), v.changed(norm=norm, row=Row(0, 0))
+
+
+def side_by_side(members: Members, values: Sequence[Any], cache: int) -> list[Any]:
+    """Of one value for each member, those that a cache stores, in the order of its channels."""
+    rows = {member.row: value for member, value in zip(members, values, strict=True) if member.row is not None}
+    return [rows[row] for row in sorted(rows) if row.cache == cache]
 
 
 def check_write(

@@ -71,10 +71,12 @@ def rotated(at: int, q: Any, k: Any) -> dict[str, Any]:
     return {f"streams[{at}]'s q": q, f"streams[{at}]'s k": k}
 
 
-def check_rotations(streams: Sequence[Stream], layout: str, check_sources: Callable[..., Any]) -> None:
-    """Before `in_steps`, whose calls would give the arguments other names."""
-    for at, each in enumerate(streams):
+def check_rotations(streams: Sequence[Stream], layout: str, check_sources: Callable[..., Any]) -> list[Any]:
+    """Returns what `check_sources` does for each. The calls of `in_steps` would give the arguments other names."""
+    return [
         check_sources(rotated(at, each.q, each.k), each.spec, each.positions, layout, name=f"positions[{at}]")
+        for at, each in enumerate(streams)
+    ]
 
 
 def in_steps(

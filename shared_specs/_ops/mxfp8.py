@@ -1,6 +1,6 @@
 """The MXFP8 format: E4M3 codes, and one E8M0 scale for each block of 32."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,12 +41,6 @@ class Fields:
             raise ValueError(f"which={which!r} was not quantised; ask for the other direction, or quantise 'both'")
         scales, axis = (self.rowwise_scales, -1) if rowwise else (self.columnwise_scales, self._axis)
         return codes, scales, axis % codes.ndim
-
-
-def with_typed_scales(state: Mapping[str, Any], typed: Callable[[Any], Any]) -> dict[str, Any]:
-    """The fields of a pickle. Format versions 1 and 2 held scales as `uint8`."""
-    names = [name for name in ("rowwise_scales", "columnwise_scales") if state[name] is not None]
-    return {**state, **{name: typed(state[name]) for name in names}}
 
 
 def fields(which: str, arrays: Sequence[Any]) -> tuple[Any, Any, Any, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from shared_specs import _checks, _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._members import Members
 
 MAX_WIDTH, MAX_ROW = 8192, 16384  # channels of a head and of a token, which a kernel's block holds whole
 
@@ -44,11 +45,13 @@ def check_weights(weights: Mapping[str, Any], members: Sequence[Any], layout: st
         raise ValueError(f"{name} has shape {shape}, but {problem}{remedy}")
 
 
-def obstacle(heads: int, width: int, across_heads: bool) -> Obstacle | None:
-    if width > MAX_WIDTH:
-        return Obstacle(f"the kernel normalises heads of at most {MAX_WIDTH} channels")
-    if across_heads and heads * width > MAX_ROW:
-        return Obstacle(f"the kernel normalises across at most {MAX_ROW} channels")
+def obstacle(members: Members, shapes: Sequence[Sequence[int]], layout: str) -> Obstacle | None:
+    """For a kernel that holds whole heads of these members."""
+    for member, shape in zip(members, shapes, strict=True):
+        if shape[-1] > MAX_WIDTH:
+            return Obstacle(f"the kernel takes heads of at most {MAX_WIDTH} channels")
+        if member.across_heads and shape[layout.index("h")] * shape[-1] > MAX_ROW:
+            return Obstacle(f"the kernel normalises across at most {MAX_ROW} channels")
     return None
 
 

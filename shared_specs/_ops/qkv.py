@@ -1,11 +1,11 @@
 """The rules of `qkv.split` and `qkv.project`, and where q, k and v lie in a packed array."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shared_specs import _checks, _layouts
+from shared_specs import _checks, _layouts, _members
 from shared_specs._backends import Obstacle
+from shared_specs._members import Members, Window
 from shared_specs._ops import gemm as gemm_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._qk_norm import Options, QkNorm
@@ -13,15 +13,6 @@ from shared_specs._rotation import Rotation
 from shared_specs._values import choice, constant, flag, integer
 
 ORDERS = ("blocked", "grouped")
-
-
-@dataclass(frozen=True)
-class Window:
-    """Of every `total` heads in a row, the `size` from `first` on."""
-
-    first: int
-    size: int
-    total: int
 
 
 class Packing(NamedTuple):
@@ -40,18 +31,29 @@ class Packing(NamedTuple):
         return self.queries, self.keys, self.keys
 
     @property
-    def windows(self) -> list[Window]:
-        return [Window(sum(self.counts[:at]), size, sum(self.counts)) for at, size in enumerate(self.counts)]
-
-    @property
     def channels(self) -> int:
         """Of a group."""
         return sum(self.counts) * self.width
+
+    def members(self, norm: QkNorm | None) -> Members:
+        """q, k and v."""
+        return packed_members(_members.of_attention(norm), self.counts, self.width)
 
     def shapes(self, packed_shape: Any, layout: str) -> list[tuple[int, ...]]:
         """Of q, k and v."""
         groups = packed_shape[-1] // self.channels
         return [_layouts.query_shape(packed_shape, layout, groups * count, self.width) for count in self.counts]
+
+
+def packed_members(members: Members, counts: Sequence[int], width: int) -> Members:
+    """`members`, side by side in groups that have so many heads of each."""
+    windows = [Window(sum(counts[:at]), size, sum(counts)) for at, size in enumerate(counts)]
+    return tuple([member.changed(window=window, width=width) for member, window in zip(members, windows, strict=True)])
+
+
+def unpacked_members(members: Members) -> Members:
+    """For a product with a weight for each."""
+    return tuple([member.changed(window=None) for member in members])
 
 
 def check_packed(packed: Any, rotary_dim: int, heads: Any, kv_heads: Any, order: Any, layout: str) -> Packing:
@@ -68,9 +70,7 @@ def factors_by_name(weight: Any, bias: Any) -> tuple[dict[str, Any], dict[str, A
     for name, given in (("weight", weight), ("bias", biases)):
         if not isinstance(given, (tuple, list)) or len(given) != 3:
             raise ValueError(f"weight is a tuple, so {name} must hold three entries: those of q, k and v")
-    return {f"weight[{at}]": each for at, each in enumerate(weight)}, {
-        f"bias[{at}]": each for at, each in enumerate(biases)
-    }
+    return _checks.by_name(weight, "weight"), _checks.by_name(biases, "bias")
 
 
 def check_factors(
@@ -146,11 +146,11 @@ def check_members(packed: Any, packing: Packing, norm: QkNorm | None, layout: st
     return {"the resulting q": members[0], "the resulting k": members[1]}
 
 
-def fusion_obstacle(x: Any, width: int, rotation: Rotation, across_heads: bool) -> Obstacle | None:
+def fusion_obstacle(x: Any, members: Members, rotation: Rotation) -> Obstacle | None:
     """What keeps the norm and the rotation out of the product's epilogue. Two steps are then no surprise."""
-    if width not in (64, 128, 256):
+    if {member.width for member in members} not in ({64}, {128}, {256}):
         return Obstacle("the fused projection takes heads of 64, 128 or 256 channels", expected=True)
-    if across_heads:
+    if _members.across_heads(members):
         return Obstacle("the fused projection sees too few heads at once for a norm across them", expected=True)
     return gemm_rules.obstacle(x, rotation)
 
@@ -160,13 +160,13 @@ def initial_bound(features: int) -> float:
     return float(features**-0.5)
 
 
-def module_norm(qk_norm: Any, eps: Any, zero_centered: Any, across_heads: Any) -> Options:
+def module_norm(qk_norm: Any, eps: Any, zero_centered: Any, across_heads: Any) -> tuple[float, bool, bool]:
     """A module's options, which must not describe a norm that it lacks."""
     options = Options.checked(eps, zero_centered, across_heads)
     for name in ("zero_centered", "across_heads") if not flag("qk_norm", qk_norm) else ():
         if getattr(options, name):
             raise ValueError(f"{name}=True describes a norm, but qk_norm is False; pass qk_norm=True, or leave it out")
-    return options
+    return options.eps, options.zero_centered, options.across_heads
 
 
 def module_shapes(

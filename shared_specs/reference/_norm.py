@@ -40,9 +40,10 @@ def rms_norm_apply(
 
 
 def normalise(x: Any, weight: Any, options: Options, layout: str) -> Any:
-    wide, (eps, zero_centered, across_heads) = x.astype(np.float64), options
-    unit = wide / np.sqrt(np.mean(wide**2, qk_norm_rules.axes(layout, across_heads), keepdims=True) + eps)
+    wide = x.astype(np.float64)
+    square = np.mean(wide**2, qk_norm_rules.axes(layout, options.across_heads), keepdims=True)
+    unit = wide / np.sqrt(square + options.eps)
     if weight is None:
         return unit
-    gain = weight.astype(np.float64).reshape(qk_norm_rules.gain_shape(wide.shape, layout, across_heads))
-    return unit * (gain + zero_centered)
+    gain = weight.astype(np.float64).reshape(qk_norm_rules.gain_shape(wide.shape, layout, options.across_heads))
+    return unit * (gain + options.zero_centered)

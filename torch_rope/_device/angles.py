@@ -1,6 +1,7 @@
 """Each token's cos and sin, from its position or from the caller's tables."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 from shared_specs import _layouts
 from shared_specs._rotation import UNDOING, UNSCALED, Rotation
 from torch_rope._device import indexing, trigonometry
-from torch_rope._device.indexing import Strided, Walk
+from torch_rope._device.indexing import Strided, Tokens, Walk
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.sources import Sources
 
@@ -17,7 +18,7 @@ _UNDOING, _UNSCALED = tl.constexpr(UNDOING), tl.constexpr(UNSCALED)
 
 
 class Angles(NamedTuple):
-    """The one argument that a kernel needs in order to rotate. Its integers are `indexing.hidden`."""
+    """What a kernel finds the angles from. Its integers are `indexing.hidden`."""
 
     tables: tuple[Strided, ...]  # Their heads are the axes. With rows, `inner` is the step to the next row.
     per_token: torch.Tensor | None  # the positions or the rows
@@ -30,7 +31,44 @@ class Angles(NamedTuple):
     sin_scale: float
 
 
-def of(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> Angles:
+@dataclass(frozen=True)
+class Turn:
+    """All that a kernel knows of the rotation at compile time."""
+
+    pairs: int
+    block_pairs: int  # the next power of two
+    is_leading: bool
+    axes: int
+    reads_adjacent: bool
+    writes_adjacent: bool
+    tables: int
+    per_channel: bool  # whether a table has an entry for each channel, or one for each pair
+    table_adjacent: bool
+    adjoint: bool
+    table_use: str
+
+
+def arguments(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> dict[str, Any]:
+    """Those that a kernel needs in order to rotate."""
+    is_text = sources.positions is not None and sources.positions.ndim == 1
+    per_channel = any(table.shape[-1] > rotation.pairs for table in sources.tables)
+    turn = Turn(
+        pairs=rotation.pairs,
+        block_pairs=triton.next_power_of_2(rotation.pairs),
+        is_leading=rotation.placement == "leading",
+        axes=1 if is_text else max(rotation.axes, default=0) + 1,
+        reads_adjacent=rotation.reads_adjacent,
+        writes_adjacent=rotation.writes_adjacent,
+        tables=rotation.tables,
+        per_channel=per_channel,
+        table_adjacent=per_channel and rotation.table_adjacent,
+        adjoint=per_channel and rotation.adjoint,
+        table_use=rotation.table_use,
+    )
+    return {"by": _angles(plan, walk, sources, rotation), "TURN": turn}
+
+
+def _angles(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> Angles:
     def aligned(source: torch.Tensor, trailing: int) -> torch.Tensor:
         """With the token dimensions numbered as in x, and the axes after them."""
         by_axis = _layouts.align_positions(source, walk.layout, bool(rotation.axes), trailing)
@@ -43,61 +81,64 @@ def of(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> Angles:
         tables = [indexing.strided(table, None, -2, 0 if rotation.axes else None) for table in sources.tables]
         steps = indexing.steps(aligned(sources.per_token, 0), -1, walk.outer, walk.inner)
     row_count, axis, outer, inner = map(indexing.hidden, (sources.tables[0].shape[-2] if tables else 0, *steps))
-    frequencies, scales = plan.frequencies(rotation.key, rotation.pairs), (rotation.amplitude, rotation.sin_scale)
+    frequencies = plan.frequencies(rotation.key, rotation.pairs)
+    scales = rotation.amplitude, rotation.sin_scale
     return Angles(tuple(tables), sources.per_token, frequencies, row_count, axis, outer, inner, *scales)
 
 
 @triton.jit
-def _places(angles: tl.tuple, tokens: tl.tuple) -> tl.tensor:
+def _places(angles: Angles, tokens: Tokens) -> tl.tensor:
     """Pointers to the position or the row of each token, on axis 0."""
     outer, inner = indexing.revealed(angles.outer_step), indexing.revealed(angles.inner_step)
     return angles.per_token + indexing.offsets(tokens, outer, inner)
 
 
 @triton.jit
-def from_positions(angles: tl.tuple, tokens: tl.tuple, pair: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def from_positions(angles: Angles, tokens: Tokens, pair: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     """Unscaled cos and sin. `tokens` broadcasts against the indices in `pair`."""
-    positions, step = _places(angles, tokens), indexing.revealed(angles.axis_step).to(tl.int64)
-    return trigonometry.cos_sin(positions, step, tokens[2], angles.frequencies, pair, FORM.pairs, FORM.axes)
+    positions = _places(angles, tokens)
+    step = indexing.revealed(angles.axis_step).to(tl.int64)
+    return trigonometry.cos_sin(positions, step, tokens.live, angles.frequencies, pair, TURN.pairs, TURN.axes)
 
 
 @triton.jit
-def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     """What one row holds for the first and the second channel of each pair."""
-    if FORM.per_channel and FORM.table_adjacent:
-        channel = tl.arange(0, 2 * FORM.block_pairs)[None, :]
-        both = tl.load(first + channel.to(tl.int64) * step, live & (channel < 2 * FORM.pairs), other=0)
-        for_u, for_v = tl.split(tl.reshape(both, FORM.block_tokens, FORM.block_pairs, 2))
+    if TURN.per_channel and TURN.table_adjacent:
+        channel = tl.arange(0, 2 * TURN.block_pairs)[None, :]
+        both = tl.load(first + channel.to(tl.int64) * step, live & (channel < 2 * TURN.pairs), other=0)
+        for_u, for_v = tl.split(tl.reshape(both, both.shape[0], TURN.block_pairs, 2))
     else:
-        pair = tl.arange(0, FORM.block_pairs)[None, :]
-        for_u = tl.load(first + pair.to(tl.int64) * step, live & (pair < FORM.pairs), other=0)
+        pair = tl.arange(0, TURN.block_pairs)[None, :]
+        for_u = tl.load(first + pair.to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
         for_v = for_u
-        if FORM.per_channel:
-            for_v = tl.load(first + (pair + FORM.pairs).to(tl.int64) * step, live & (pair < FORM.pairs), other=0)
+        if TURN.per_channel:
+            for_v = tl.load(first + (pair + TURN.pairs).to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
     return for_u, for_v
 
 
 @triton.jit
-def _read(angles: tl.tuple, table: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def _read(angles: Angles, table: Strided, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
     """Each token's entries, from the axis that each pair follows. NaN where a row is outside the table."""
-    live, outer, inner = tokens[2], indexing.in_elements(table, table.outer), indexing.in_elements(table, table.inner)
-    AXES: tl.constexpr = FORM.axes
+    live = tokens.live
+    outer, inner = indexing.in_elements(table, table.outer), indexing.in_elements(table, table.inner)
+    AXES: tl.constexpr = TURN.axes
     for axis in tl.static_range(AXES):
         start = table.data + tl.full([], axis, tl.int64) * indexing.in_elements(table, table.head)
         if angles.per_token is not None:
             rows = _places(angles, tokens) + axis * indexing.revealed(angles.axis_step).to(tl.int64)
             row = tl.load(rows, live, other=0).to(tl.int64)
             found = (row >= 0) & (row < indexing.revealed(angles.row_count))
-            u, v = _entries(start + row * inner, table.channel, live & found, FORM)
+            u, v = _entries(start + row * inner, table.channel, live & found, TURN)
             u, v = tl.where(found, _widened(u), float("nan")), tl.where(found, _widened(v), float("nan"))
         else:
-            u, v = _entries(start + indexing.offsets(tokens, outer, inner), table.channel, live, FORM)
+            u, v = _entries(start + indexing.offsets(tokens, outer, inner), table.channel, live, TURN)
             u, v = _widened(u), _widened(v)
         if axis == 0:
             for_u, for_v = u, v
         else:
-            pair = tl.arange(0, FORM.block_pairs)[None, :]
-            follows = trigonometry.pair_axes(angles.frequencies, pair, FORM.pairs) == axis
+            pair = tl.arange(0, TURN.block_pairs)[None, :]
+            follows = trigonometry.pair_axes(angles.frequencies, pair, TURN.pairs) == axis
             for_u, for_v = tl.where(follows, u, for_u), tl.where(follows, v, for_v)
     return for_u, for_v
 
@@ -108,33 +149,33 @@ def _widened(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def per_token(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def per_token(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
     """The scaled cos and sin of each pair's first output channel, and of its second, as `[tokens, pairs]`."""
-    column = tokens[0][:, None], tokens[1][:, None], tokens[2][:, None]
-    if FORM.tables == 0:
-        cos_u, sin_u = from_positions(angles, column, tl.arange(0, FORM.block_pairs)[None, :], FORM)
+    column = Tokens(tokens.outer[:, None], tokens.inner[:, None], tokens.live[:, None])
+    if TURN.tables == 0:
+        cos_u, sin_u = from_positions(angles, column, tl.arange(0, TURN.block_pairs)[None, :], TURN)
         cos_v, sin_v = cos_u, sin_u
-    elif FORM.tables == 1:
-        for_u, for_v = _read(angles, angles.tables[0], column, FORM)
+    elif TURN.tables == 1:
+        for_u, for_v = _read(angles, angles.tables[0], column, TURN)
         cos_u, sin_u = trigonometry.cos_sin_of(for_u)
         cos_v, sin_v = trigonometry.cos_sin_of(for_v)
     else:
-        cos_u, cos_v = _read(angles, angles.tables[0], column, FORM)
-        sin_u, sin_v = _read(angles, angles.tables[1], column, FORM)
-    if FORM.adjoint:
+        cos_u, cos_v = _read(angles, angles.tables[0], column, TURN)
+        sin_u, sin_v = _read(angles, angles.tables[1], column, TURN)
+    if TURN.adjoint:
         sin_u, sin_v = sin_v, sin_u
     cos_u, sin_u, cos_v, sin_v = cos_u.to(tl.float32), sin_u.to(tl.float32), cos_v.to(tl.float32), sin_v.to(tl.float32)
-    if FORM.table_use == _UNDOING:
+    if TURN.table_use == _UNDOING:
         by = 1.0 / (cos_u * cos_v + sin_u * sin_v)
         cos_u, sin_u, cos_v, sin_v = cos_v * by, sin_u * by, cos_u * by, sin_v * by
-    elif FORM.table_use == _UNSCALED:
+    elif TURN.table_use == _UNSCALED:
         by_u, by_v = tl.rsqrt(cos_u * cos_u + sin_u * sin_u), tl.rsqrt(cos_v * cos_v + sin_v * sin_v)
         cos_u, sin_u, cos_v, sin_v = cos_u * by_u, sin_u * by_u, cos_v * by_v, sin_v * by_v
     return cos_u * angles.cos_scale, sin_u * angles.sin_scale, cos_v * angles.cos_scale, sin_v * angles.sin_scale
 
 
 @triton.jit
-def per_head(angles: tl.tuple, tokens: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def per_head(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
     """Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse."""
-    cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, FORM)
+    cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, TURN)
     return cos_u[:, None, :], sin_u[:, None, :], cos_v[:, None, :], sin_v[:, None, :]

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_rope._device import intrinsics, rotate
+from torch_rope._device import intrinsics
 from torch_rope._runtime import backends
 from torch_rope._runtime.launch import Described, Plan
 from torch_rope._runtime.op import Tensors, flatten
@@ -127,23 +127,3 @@ def _readable(plan: Plan, matrix: torch.Tensor) -> torch.Tensor:
     *steps, last = matrix.stride()
     fits = last == 1 and plan.is_aligned(matrix) and all(step and not step * matrix.itemsize % 16 for step in steps)
     return matrix if fits else plan.copy(matrix)
-
-
-@triton.jit
-def halves(value: tl.tensor) -> tl.tuple:
-    """Of a tile's columns. Each thread keeps its own values, so this and `joined` cost nothing."""
-    return tl.split(tl.permute(tl.reshape(value, value.shape[0], 2, value.shape[1] // 2), 0, 2, 1))
-
-
-@triton.jit
-def joined(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), left.shape[0], 2 * left.shape[1])
-
-
-@triton.jit
-def rotated(value: tl.tensor, factors: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
-    """Of columns that all rotate."""
-    ROWS: tl.constexpr = value.shape[0]
-    u, v = tl.split(tl.reshape(value, ROWS, FORM.pairs, 2)) if FORM.reads_adjacent else halves(value)
-    u, v = rotate.rotate_pairs(u, v, factors)
-    return tl.reshape(tl.join(u, v), ROWS, 2 * FORM.pairs) if FORM.writes_adjacent else joined(u, v)

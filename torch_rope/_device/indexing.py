@@ -1,7 +1,7 @@
 """How a kernel counts tokens, and finds their heads. Tokens are counted along two dimensions, outer and inner."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,11 +19,26 @@ class Strided(NamedTuple):
     Keep it out of tuples that hold anything but tuples. There, Triton 3.6 forgets a step of 1 once a loop begins.
     """
 
-    data: torch.Tensor
+    data: Any  # a tensor, and inside the kernel a pointer
     outer: int  # bytes
     inner: int  # bytes
     head: int  # bytes
     channel: int  # elements
+
+
+class Tokens(NamedTuple):
+    """A block's tokens inside a kernel: their two indices, and which of them exist."""
+
+    outer: tl.tensor
+    inner: tl.tensor
+    live: tl.tensor
+
+
+class Heads(NamedTuple):
+    """A block's heads inside a kernel."""
+
+    first: tl.tensor  # pointers to the first channel of each, as `[tokens, heads, 1]`
+    step: tl.tensor  # to the next channel
 
 
 def steps(x: torch.Tensor, *dims: int | None) -> list[int]:
@@ -65,8 +80,19 @@ def revealed(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The outer and inner index of `COUNT` tokens from `first` on, and which of them come before `end`.
+def run_and_block(BLOCKS_PER_RUN: tl.constexpr) -> tl.tuple:
+    """The program's run of tokens, and its block of heads."""
+    return (tl.program_id(0) // BLOCKS_PER_RUN).to(tl.int64), tl.program_id(0) % BLOCKS_PER_RUN
+
+
+@triton.jit
+def is_of(block: tl.tensor, MEMBER: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
+    return block >= BLOCKS.tiles[MEMBER].first_block and block < BLOCKS.tiles[MEMBER].end_block
+
+
+@triton.jit
+def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.constexpr) -> Tokens:
+    """`COUNT` tokens from `first` on, of which those before `end` exist.
 
     No load can start before the divisions end, which a small call notices. `inner_size` may be None, for one
     dimension.
@@ -81,75 +107,84 @@ def locate(first: tl.tensor, end: tl.tensor, inner_size: tl.tensor, COUNT: tl.co
         outer = first // inner_size
         past = ahead - tl.minimum((outer + 1) * inner_size - first, COUNT).to(tl.int32)
         outers = outer + tl.where(past < 0, 0, 1 + past // tl.minimum(inner_size, COUNT).to(tl.int32))
-    return outers, first + ahead - outers * inner_size, ahead < tl.minimum(end - first, COUNT).to(tl.int32)
+    return Tokens(outers, first + ahead - outers * inner_size, ahead < tl.minimum(end - first, COUNT).to(tl.int32))
 
 
 @triton.jit
-def locate_by_head(end: tl.tensor, inner_size: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The program's block of heads, and its tokens as `locate` gives them.
+def locate_by_head(end: tl.tensor, inner_size: tl.tensor, BLOCKS: tl.constexpr) -> tl.tuple:
+    """The program's block of heads, and its tokens.
 
     A block of heads goes through one sequence before the next block does. 32-bit counts divide faster.
     """
     program, inner_size = tl.program_id(0).to(tl.uint32), inner_size.to(tl.uint32)
-    span = tl.cdiv(inner_size, FORM.block_tokens)
+    span = tl.cdiv(inner_size, BLOCKS.tokens)
     line = program // span
-    run = line // FORM.blocks * span + program % span
-    token = run * FORM.block_tokens + tl.arange(0, FORM.block_tokens).to(tl.uint32)
-    tokens = (token // inner_size).to(tl.int64), (token % inner_size).to(tl.int64), token < end.to(tl.uint32)
-    return (line % FORM.blocks).to(tl.int32), tokens
+    run = line // BLOCKS.count * span + program % span
+    token = run * BLOCKS.tokens + tl.arange(0, BLOCKS.tokens).to(tl.uint32)
+    tokens = Tokens((token // inner_size).to(tl.int64), (token % inner_size).to(tl.int64), token < end.to(tl.uint32))
+    return (line % BLOCKS.count).to(tl.int32), tokens
 
 
 @triton.jit
-def in_elements(x: tl.tuple, stride: tl.tensor) -> tl.tensor:
+def in_elements(x: Strided, stride: tl.tensor) -> tl.tensor:
     return stride // (x.data.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
-def offsets(tokens: tl.tuple, outer_step: tl.tensor, inner_step: tl.tensor) -> tl.tensor:
-    return tokens[0] * outer_step + tokens[1] * inner_step
+def offsets(tokens: Tokens, outer_step: tl.tensor, inner_step: tl.tensor) -> tl.tensor:
+    return tokens.outer * outer_step + tokens.inner * inner_step
 
 
 @triton.jit
-def heads(x: tl.tuple, tokens: tl.tuple, head: tl.tensor) -> tl.tuple:
-    """Pointers to the first channel of each head of a `Strided`, and the step to the next channel."""
+def heads(x: Strided, tokens: Tokens, head: tl.tensor) -> Heads:
     token = offsets(tokens, in_elements(x, x.outer), in_elements(x, x.inner))
-    return x.data + (token[:, None, None] + head.to(tl.int64) * in_elements(x, x.head)), x.channel
+    return Heads(x.data + (token[:, None, None] + head.to(tl.int64) * in_elements(x, x.head)), x.channel)
 
 
 @triton.jit
-def windowed(head: tl.tensor, TILE: tl.constexpr, WRITTEN: tl.constexpr) -> tl.tensor:
-    """Where a member's heads lie in what is read or `WRITTEN`, which may be a packed array."""
-    WINDOW: tl.constexpr = TILE.written if WRITTEN else TILE.read
-    if WINDOW is not None:
-        head = head // WINDOW.size * WINDOW.total + WINDOW.first + head % WINDOW.size
-    return head
+def _in_window(head: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr, TOTAL: tl.constexpr) -> tl.tensor:
+    return head // SIZE * TOTAL + FIRST + head % SIZE
 
 
 @triton.jit
-def block_heads(block: tl.tensor, tokens: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def read(source: Strided, tokens: Tokens, head: tl.tensor, TILE: tl.constexpr) -> Heads:
+    """A member's heads in its source, which may be packed."""
+    if TILE.read is not None:
+        head = _in_window(head, TILE.read.first, TILE.read.size, TILE.read.total)
+    return heads(source, tokens, head)
+
+
+@triton.jit
+def written(target: Strided, tokens: Tokens, head: tl.tensor, TILE: tl.constexpr) -> Heads:
+    if TILE.written is not None:
+        head = _in_window(head, TILE.written.first, TILE.written.size, TILE.written.total)
+    return heads(target, tokens, head)
+
+
+@triton.jit
+def block_heads(block: tl.tensor, tokens: Tokens, TILE: tl.constexpr) -> tl.tuple:
     """The heads of one of a tile's blocks, and which of them exist, as `[tokens, heads, 1]`."""
     head = (block - TILE.first_block) * TILE.block_heads + tl.arange(0, TILE.block_heads)[None, :, None]
-    return head, tokens[2][:, None, None] & (head < TILE.heads)
+    return head, tokens.live[:, None, None] & (head < TILE.heads)
 
 
 @triton.jit
 def load(
-    heads: tl.tuple, live: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, other: tl.tensor = None
+    heads: Heads, live: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, other: tl.tensor = None
 ) -> tl.tensor:
     channel = tl.arange(0, BLOCK)[None, None, :]
-    return tl.load(heads[0] + (first + channel).to(tl.int64) * heads[1], live & (channel < count), other)
+    return tl.load(heads.first + (first + channel).to(tl.int64) * heads.step, live & (channel < count), other)
 
 
 @triton.jit
-def store(heads: tl.tuple, live: tl.tensor, first: tl.tensor, count: tl.tensor, value: tl.tensor) -> None:
+def store(heads: Heads, live: tl.tensor, first: tl.tensor, count: tl.tensor, value: tl.tensor) -> None:
     channel = tl.arange(0, value.shape[2])[None, None, :]
-    tl.store(heads[0] + (first + channel).to(tl.int64) * heads[1], value, live & (channel < count))
+    tl.store(heads.first + (first + channel).to(tl.int64) * heads.step, value, live & (channel < count))
 
 
 @triton.jit
 def copy(
-    source: tl.tuple, target: tl.tuple, live: tl.tensor, firsts: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    source: Heads, target: Heads, live: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """`firsts` holds the first channel of the source and of the target."""
     for done in range(0, COUNT, BLOCK):
-        store(target, live, firsts[1] + done, COUNT - done, load(source, live, firsts[0] + done, COUNT - done, BLOCK))
+        store(target, live, first + done, COUNT - done, load(source, live, first + done, COUNT - done, BLOCK))

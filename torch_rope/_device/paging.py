@@ -8,8 +8,8 @@ import triton.language as tl
 
 from shared_specs import _layouts
 from shared_specs._ops.cache import Pool
-from torch_rope._device import indexing, intrinsics
-from torch_rope._device.indexing import Strided, Walk
+from torch_rope._device import indexing
+from torch_rope._device.indexing import Strided, Tokens, Walk
 
 
 class Slots(NamedTuple):
@@ -20,7 +20,7 @@ class Slots(NamedTuple):
     inner_step: int
     page_size: int
     end: int
-    padding_slot: int  # -1 if only negative slots are padding
+    padding_slot: int | None  # one that is padding, as all negative ones are
 
 
 class Scale(NamedTuple):
@@ -31,7 +31,8 @@ class Scale(NamedTuple):
 
 def slots_of(walk: Walk, slots: torch.Tensor, pool: Pool, padding_slot: int = -1) -> Slots:
     steps = indexing.steps(_layouts.align_positions(slots, walk.layout, False)[0], walk.outer, walk.inner)
-    return Slots(slots, *map(indexing.hidden, (*steps, pool.page_size, pool.slots, padding_slot)))
+    outer, inner, page_size, end = map(indexing.hidden, (*steps, pool.page_size, pool.slots))
+    return Slots(slots, outer, inner, page_size, end, None if padding_slot < 0 else indexing.hidden(padding_slot))
 
 
 def strided(cache: torch.Tensor, cache_layout: str) -> Strided:
@@ -44,21 +45,23 @@ def scale_of(scale: torch.Tensor | None, number: float) -> Scale:
 
 
 @triton.jit
-def locate(slots: tl.tuple, tokens: tl.tuple) -> tl.tuple:
-    """The tokens' pages, rows and which have one, as `indexing.locate` gives tokens. Then which are past the end."""
+def locate(slots: Slots, tokens: Tokens) -> tl.tuple:
+    """The tokens' pages and rows, which are live if they are in the cache. Then which tokens are past its end."""
     outer, inner = indexing.revealed(slots.outer_step), indexing.revealed(slots.inner_step)
-    given = tl.load(slots.data + indexing.offsets(tokens, outer, inner), tokens[2], other=0)
-    slot, padding_slot = given.to(tl.uint64), indexing.revealed(slots.padding_slot)
-    is_padding = (given < 0) | ((slot == padding_slot) & (slot < 2**31))
-    is_inside, page_size = slot < indexing.revealed(slots.end), indexing.revealed(slots.page_size).to(tl.uint32)
+    given = tl.load(slots.data + indexing.offsets(tokens, outer, inner), tokens.live, other=0)
+    slot = given.to(tl.uint64)
+    is_inside = slot < indexing.revealed(slots.end)
+    is_past = ~is_inside & (given >= 0)
+    if slots.padding_slot is not None:
+        is_real = slot != indexing.revealed(slots.padding_slot)
+        is_inside, is_past = is_inside & is_real, is_past & is_real
+    page_size = indexing.revealed(slots.page_size).to(tl.uint32)
     page, row = slot.to(tl.uint32) // page_size, slot.to(tl.uint32) % page_size
-    return (page.to(tl.int64), row.to(tl.int64), tokens[2] & is_inside & ~is_padding), tokens[
-        2
-    ] & ~is_inside & ~is_padding
+    return Tokens(page.to(tl.int64), row.to(tl.int64), tokens.live & is_inside), is_past
 
 
 @triton.jit
-def divisor(scale: tl.tuple, head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def divisor(scale: Scale, head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     """NaN for a scale that the host would have refused."""
     if scale.per_head is None:
         found = tl.full([], 1, tl.float32) * scale.number
@@ -66,8 +69,3 @@ def divisor(scale: tl.tuple, head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
         found = tl.load(scale.per_head + head * scale.step, head < HEADS, other=1).to(tl.float32)
         found = tl.where((found >= 2.0**-126) & (found < 2.0**127), found, float("nan"))
     return found
-
-
-@triton.jit
-def scaled(parts: tl.tuple, by: tl.tensor) -> tl.tuple:
-    return intrinsics.divide(parts[0], by), intrinsics.divide(parts[1], by), intrinsics.divide(parts[2], by)

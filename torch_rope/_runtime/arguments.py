@@ -11,7 +11,7 @@ from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
-from torch_rope._runtime import compat
+from torch_rope._runtime import compat, repeats
 from torch_rope._runtime.sources import Sources
 
 _TYPES = (torch.Tensor,), "a torch.Tensor"
@@ -70,6 +70,7 @@ def checked_sources(
     positions = readable(near, name, per_token, lambda values: rotate_rules.host_positions(values, name))
     rotate_rules.check_call(xs, spec, positions, layout, name)
     if is_visible(positions):
+        repeats.note_values_read()
         _checks.warn_if_refused(rotate_rules.host_positions, positions.detach().numpy(), name)
     return Sources(positions=positions)
 
@@ -83,6 +84,7 @@ def _from_tables(
         rows = readable(near, name, rows, lambda values: table_rules.host_rows(values, tables._tables[0], name))
     found = table_rules.check_call(xs, tables, rows, layout, name)
     if is_visible(rows):
+        repeats.note_values_read()
         _checks.warn_if_refused(table_rules.host_rows, rows.numpy(), found[0], name)
     return Sources(**dict(zip(named, found, strict=True)), rows=rows)
 

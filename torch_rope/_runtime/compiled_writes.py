@@ -5,6 +5,7 @@ place in an argument that starts inside its storage. So the operator takes the t
 view lies relative to its own. Those must be dense from the start of their storage, or Inductor copies them wrongly.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from shared_specs._backends import warn_once
 from shared_specs._checks import dtype_name
-from torch_rope._runtime import compat, mutation, overlap, repeats
-from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, decode, flatten, overwritten
+from torch_rope._runtime import calls, compat, mutation, overlap, plans, repeats
+from torch_rope._runtime.calls import Call
+from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, flatten, overwritten
 
 # For a traced view whose dtype is another than that of its memory, the tensor that it was made from.
 _allocations = WeakTensorKeyDictionary()
@@ -79,7 +81,7 @@ def record(op: Op[Any], given: Any) -> Tensors:
         base = bases.setdefault(storage := compat.storage_number(x), _base(x))
         views += [list(bases).index(storage), x.ndim, _offset(x, base), *x.shape, *x.stride(), *base.stride()]
     dtypes, others = " ".join(map(dtype_name, targets)), flatten(given)[len(targets) :]
-    torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, op.text)
+    torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, calls.text(op, given))
     torch.autograd.graph.increment_version(targets)
     return outs
 
@@ -99,11 +101,19 @@ def _overwrite(bases: Tensors, views: Sequence[int], dtypes: str, others: Tensor
 
 @repeats.repeatable
 def _launch(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
-    op = decode(text)
-    # The compiler drops a clone that it takes for needless, as that of `write(q, k, k.clone(), inplace=True)`.
-    others = [x.clone() if any(overlap.share_memory(x, target, True) for target in targets) else x for x in others]
-    mutation.refuse_overlap(op, op.operands([*targets, *others]))
-    repeats.launch(op, [*targets, *others], outs)
+    call, operands = calls.decode(text), [*targets, *others]
+    checked = functools.partial(_launch_checked, call, len(targets), len(operands))
+    repeats.take(plans.guarded(call, operands, outs, checked), [*operands, *outs])
+
+
+def _launch_checked(call: Call, targets: int, operands: int, tensors: Tensors) -> Tensors:
+    """The compiler drops a clone that it takes for needless, as that of `write(q, k, k.clone(), inplace=True)`."""
+    given, outs = list(tensors[:operands]), tensors[operands:]
+    for at in range(targets, operands):
+        if any(overlap.share_memory(given[at], target, real=True) for target in given[:targets]):
+            given[at] = given[at].clone()
+    mutation.refuse_overlap(call.op, call.operands(given))
+    return plans.route(call, given, outs).run([*given, *outs])
 
 
 _SCHEMA = "_overwrite(Tensor(a!)[] bases, SymInt[] views, str dtypes, Tensor[] others, Tensor(b!)[] outs, str op) -> ()"

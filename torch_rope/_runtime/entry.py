@@ -8,7 +8,7 @@ import torch
 
 from shared_specs import __version__
 from shared_specs._values import choice
-from torch_rope._runtime import backends, compat, compiled_writes, dispatch, sharding
+from torch_rope._runtime import backends, calls, compat, compiled_writes, dispatch, sharding
 from torch_rope._runtime.op import LIBRARY, Given, Op, Tensors, flatten, overwritten
 
 
@@ -50,14 +50,15 @@ def run(op: Op[Given], given: Given, backend: str) -> Tensors:
         return dispatch.run(op, given, backend)
     from torch_rope._runtime import tracing
 
+    text = calls.text(op, given)
     is_exporting = tracing.is_exporting()
     if op.overwrites and not is_exporting:
         tracing.watch_writes()
     # An operator cannot hold an `autograd.Function` under a transform, or a constant in an export.
     if is_exporting or compat.func_transforms():
-        return tracing.run_text(tensors, op.text, backend)[1:]
+        return tracing.run_text(tensors, text, backend)[1:]
     # Unlike an opaque function, an operator leaves the graph fit for the compiler's disk cache.
     if op.overwrites:
         targets = overwritten(op, given)
-        return torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], op.text, backend, __version__)
-    return torch.ops.rope_kernels._run(tensors, op.text, backend, __version__)
+        return torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], text, backend, __version__)
+    return torch.ops.rope_kernels._run(tensors, text, backend, __version__)

@@ -114,16 +114,17 @@ class Plan:
             return lambda tensors: build([bind(tensors) for bind in binders])
         return lambda _: value
 
-    def __call__(self, inputs: _Tensors, addresses: Sequence[int]) -> list[torch.Tensor]:
-        """Runs the steps on tensors that start at `addresses`, and returns the results."""
+    def run(self, inputs: _Tensors) -> list[torch.Tensor]:
+        """Returns the results. Of each input it needs only the dtype and where it starts."""
         stream = 0
         if self._gpu is not None:
             if self._gpu != compat.current_device():
                 with torch.cuda.device(self._gpu):
-                    return self(inputs, addresses)
+                    return self.run(inputs)
             stream = compat.current_stream(self._gpu)
         made = [make() for make in self._makers]
-        tensors, addresses = [*inputs, *made], [*addresses, *map(torch.Tensor.data_ptr, made)]
+        tensors = [*inputs, *made]
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
         for step in self._steps:
             step(tensors, addresses, stream)
         return made[: self._results]

@@ -1,7 +1,7 @@
 """When an op may overwrite its operands. Everything that can refuse the call does so before the first write."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,10 +73,12 @@ def _or_copy(op: Op[Any]) -> str:
     return ", or use inplace=False" if op.linear else ""
 
 
-def permission(tensors: Tensors, count: int) -> Callable[[Tensors, Sequence[int]], bool]:
+def permission(tensors: Tensors, count: int) -> Callable[[Tensors], bool]:
     """Whether `refuse` would let the first `count` be overwritten, for untracked tensors of the same geometry."""
+    if any(map(overlap.repeats_memory, tensors[:count])):
+        return lambda _: False
     overlaps = overlap.detector(tensors, _pairs(count, len(tensors)))
-    return lambda tensors, addresses: not (_is_read_only(tensors[:count]) or _is_unwatched() or overlaps(addresses))
+    return lambda tensors: not (_is_read_only(tensors[:count]) or _is_unwatched() or overlaps(tensors))
 
 
 def _pairs(written: int, total: int) -> list[tuple[int, int]]:

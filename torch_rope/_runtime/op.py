@@ -1,17 +1,11 @@
-"""What an operation declares. The rest of the runtime derives autograd, compilation, sharding and the launch from it.
+"""What an operation declares. The runtime derives autograd, compilation, sharding and the launch from it."""
 
-Programs hold an `Op` as its `text` and its operands as one flat list, so the name, the order of the fields and the
-order of the operands never change once they are released.
-"""
-
-import ast
-import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
+from shared_specs import _checks
 from shared_specs._backends import Obstacle, choose_and_warn
 from torch_rope._runtime import backends, compat
 from torch_rope._runtime.launch import Plan
@@ -26,7 +20,7 @@ LIBRARY = torch.library.Library("rope_kernels", "FRAGMENT")
 TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]  # of the operators that launch
 
 _NESTED = (tuple, list)
-_OPS: dict[str, type["Op[Any]"]] = {}
+OPS: dict[str, type["Op[Any]"]] = {}  # by name
 
 
 class Backward(NamedTuple, Generic[Given]):
@@ -38,6 +32,8 @@ class Backward(NamedTuple, Generic[Given]):
 
 class Op(Generic[Given]):
     """A frozen dataclass of settings. Its methods are `given` the tensors, as a named tuple of the type `takes`.
+
+    Exported programs hold its `name`, and the names of its settings and operands. A new one needs a default.
 
     Attributes:
         linear: Whether the first operand is a tuple, and each result a linear function of one of its tensors. Such an
@@ -58,14 +54,10 @@ class Op(Generic[Given]):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            _OPS[cls.name] = cls
-
-    def operands(self, tensors: Sequence[Any]) -> Given:
-        """Undoes `flatten`."""
-        return self.takes(*tensors)
+            OPS[cls.name] = cls
 
     def labels(self, given: Given) -> Labels:
-        """An operand that is left out is whole on every rank."""
+        """An operand has one label for all its tensors, or a list. One that is left out is whole on every rank."""
         raise NotImplementedError
 
     def portable(self, given: Given) -> Tensors:
@@ -85,9 +77,9 @@ class Op(Generic[Given]):
         raise NotImplementedError
 
     def views(self, given: Given) -> Tensors:
-        """Results that follow the kernel's, and are views of an operand. `backward` takes their gradients too.
+        """Results that follow the kernel's, and are views of the first tensor. `backward` takes their gradients too.
 
-        A stored program may hold the kernel apart from the views, and `backward` then gets only the kernel's.
+        An exported program holds the kernel apart from the views, and `backward` then gets only the kernel's.
         """
         return ()
 
@@ -112,21 +104,6 @@ class Op(Generic[Given]):
             found = Obstacle("the fused kernels cannot run under torch.func or forward-mode differentiation")
         return choose_and_warn(backend, backends.KERNEL, backends.PORTABLE, found) == backends.KERNEL
 
-    def operator(self, tensors: Tensors) -> Tensors:
-        """The kernel as a call that tracers can record."""
-        return torch.ops.rope_kernels.fused(list(tensors), self.text)
-
-    @property
-    def text(self) -> str:
-        values = [self.name, *[getattr(self, field.name) for field in dataclasses.fields(self)]]  # type: ignore[arg-type]
-        return ", ".join([repr(str(value) if isinstance(value, str) else value) for value in values])
-
-
-@functools.lru_cache(maxsize=1024)
-def decode(text: str) -> Op[Any]:
-    name, *settings = ast.literal_eval(f"({text},)")
-    return _OPS[name](*settings)
-
 
 def flatten(operand: Any) -> list[Any]:
     """The tensors in nested tuples and lists, in order."""
@@ -137,17 +114,18 @@ def flatten(operand: Any) -> list[Any]:
     return found
 
 
-def with_tensors(given: Given, tensors: Tensors) -> Given:
+def mapped(function: Callable[[Any], Any], operand: Any) -> Any:
+    """`operand`, with `function` of each tensor in its place. Lists become tuples."""
+    if not isinstance(operand, _NESTED):
+        return None if operand is None else function(operand)
+    found = [mapped(function, each) for each in operand]
+    return type(operand)(*found) if hasattr(operand, "_fields") else tuple(found)
+
+
+def with_tensors(given: Given, tensors: Sequence[Any]) -> Given:
     """`given`, with these in place of its own."""
     remaining = iter(tensors)
-
-    def replaced(operand: Any) -> Any:
-        if not isinstance(operand, _NESTED):
-            return None if operand is None else next(remaining)
-        found = [replaced(each) for each in operand]
-        return type(operand)(*found) if hasattr(operand, "_fields") else tuple(found)
-
-    return replaced(given)
+    return mapped(lambda _: next(remaining), given)
 
 
 def owners(given: Any) -> list[str]:
@@ -159,10 +137,8 @@ def by_name(operand: Any, name: str = "") -> dict[str, Any]:
     """The tensors, under the names that a message calls them by."""
     if not isinstance(operand, _NESTED):
         return {} if operand is None else {name: operand}
-    names = getattr(
-        operand, "_fields", [name] if len(operand) == 1 else [f"{name}[{at}]" for at in range(len(operand))]
-    )
-    return {key: leaf for each in zip(operand, names, strict=True) for key, leaf in by_name(*each).items()}
+    parts = operand._asdict() if hasattr(operand, "_asdict") else _checks.by_name(operand, name)
+    return {key: leaf for part in parts for key, leaf in by_name(parts[part], part).items()}
 
 
 def overwritten(op: Op[Any], given: Any) -> list[torch.Tensor]:

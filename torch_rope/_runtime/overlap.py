@@ -19,12 +19,13 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def detector(tensors: Sequence[torch.Tensor], pairs: Sequence[tuple[int, int]]) -> Callable[[Sequence[int]], bool]:
-    """Whether any of these pairs would overlap, if the tensors lay at other addresses."""
+def detector(tensors: Sequence[torch.Tensor], pairs: Sequence[tuple[int, int]]) -> Callable[[Any], bool]:
+    """Whether any of these pairs would overlap, if the tensors started where some others do."""
     extents = list(map(_extent, tensors))
     spans = [span(shape, strides) * itemsize for shape, strides, itemsize in extents]
 
-    def overlap(addresses: Sequence[int]) -> bool:
+    def overlap(others: Sequence[torch.Tensor]) -> bool:
+        addresses = list(map(torch.Tensor.data_ptr, others))
         for first, second in pairs:
             distance = addresses[second] - addresses[first]
             if -spans[second] < distance < spans[first] and _extents_overlap(extents[first], extents[second], distance):

@@ -1,5 +1,6 @@
 """DTensor operands. Each rank runs the op on its own shards, and the op's labels say which those are."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,7 +37,8 @@ def on_shards(op: Op[Any], given: Any, run: Callable[[Any], Tensors]) -> Tensors
     (labels, out_labels), sources = op.labels(given), getattr(given, "sources", Sources())
     names = [name for name in owners(given) if name != "sources"]
     tensors, targets = flatten(given)[: len(names)], overwritten(op, given)
-    dims = [str(labels.get(name, "." * x.ndim)) for name, x in zip(names, tensors, strict=True)]
+    each_label = {name: itertools.cycle(flatten(label)) for name, label in labels.items()}
+    dims = [next(each_label[name]) if name in labels else "." * x.ndim for name, x in zip(names, tensors, strict=True)]
     mesh = _common_mesh(tensors, sources)
     if op.linear and is_tracked(targets):
         raise ValueError("autograd cannot follow inplace=True on a DTensor; use inplace=False")

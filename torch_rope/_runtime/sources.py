@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs._rotation import decode, key_has_axes
-from shared_specs._tables import NAMES
+from shared_specs._rotation import key_has_axes
 
 
 class Sources(NamedTuple):
@@ -17,11 +16,6 @@ class Sources(NamedTuple):
     sin: Any = None
     rows: Any = None
     positions: Any = None
-
-    @classmethod
-    def of(cls, tensors: Sequence[Any], key: str) -> "Sources":
-        """Undoes `flatten`, for the rotation that has this key."""
-        return cls(**dict(zip(NAMES[decode(key).tables], tensors, strict=False)))
 
     @property
     def tables(self) -> list[torch.Tensor]:

@@ -12,7 +12,8 @@ import numpy as np
 from jax_rope._ops.cache.op import CacheShift, CacheWrite, Unshifted, Unwritten
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
-from shared_specs import _checks
+from shared_specs import _checks, _members
+from shared_specs._members import Members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
@@ -63,19 +64,17 @@ def write(
     Returns:
         `.q`, `.k`, `.k_cache` and `.v_cache`. Donate the caches to `jit`, or each call copies them.
     """
-    weights = qkv_rules.norm_weights(norm)
     rotate_rules.rotation_key(spec, False)
-    named = qk_norm_rules.present({"v_cache": v_cache} | weights)
+    named = qk_norm_rules.present({"v_cache": v_cache} | qkv_rules.norm_weights(norm))
     arguments.check_arrays(backend, q=q, k=k, v=v, k_cache=k_cache, **named)
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
-    scales = (
-        _scale("k_scale", k_scale, k_cache, pool),
-        _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool),
-    )
+    k_scale = _scale("k_scale", k_scale, k_cache, pool)
+    v_scale = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     slots = _written_slots(slots, padding_slot, pool, q, layout)
-    by, options = arguments.sources({"q": q, "k": k}, spec, positions, layout), None if norm is None else norm._options
-    others = (k_cache, v_cache), slots, (*weights.values(), None), scales, by
-    return Written(*_write((q, k, v), others, cache_layout, options, flag("return_key", return_key), backend))
+    by = arguments.sources({"q": q, "k": k}, spec, positions, layout)
+    others = (k_cache, v_cache), slots, _members.weights_of_attention(norm), (None, k_scale, v_scale), by
+    members = cache_rules.members(norm, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
+    return Written(*_write((q, k, v), others, cache_layout, members, backend))
 
 
 @arguments.unwrapping
@@ -109,11 +108,13 @@ def write_mla(
     named = qk_norm_rules.present({"weight": weight})
     arguments.check_arrays(backend, q=q, latent=latent, k_rope=k_rope, cache=cache, **named)
     xs, pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout)
-    options, scale = Options.checked(eps, False, False), _scale("scale", scale, cache, pool)
+    norm = Options.checked(eps, False, False)
+    scale = _scale("scale", scale, cache, pool)
     slots = _written_slots(slots, padding_slot, pool, q, layout)
     by = arguments.sources({"q": q, "k_rope": xs[1]}, spec, positions, layout)
-    others = (cache, None), slots, (None, None, weight), (scale, scale), by
-    q, _, cache, _ = _write(xs, others, cache_rules.LATENT, options if named else None, False, backend)
+    others = (cache, None), slots, (None, None, weight), (None, scale, scale), by
+    members = cache_rules.mla_members(None if weight is None else norm, latent.shape[-1])
+    q, _, cache, _ = _write(xs, others, cache_rules.LATENT, members, backend)
     return WrittenMla(q, cache)
 
 
@@ -151,10 +152,8 @@ def shift(
         offsets = offsets.repeat(slots.shape[-1])
     by = arguments.sources(found.keys, spec, offsets, found.layout, name="offsets")
     cache_rules.check_repeats(slots, source, offsets)
-    slots, source = (
-        _narrow("slots", slots, found.pool),
-        None if source is None else _narrow("source", source, found.pool),
-    )
+    slots = _narrow("slots", slots, found.pool)
+    source = None if source is None else _narrow("source", source, found.pool)
     return _shift(k_cache, slots, source, by, CacheShift(by.rotation.again, found.cache_layout, found.width), backend)
 
 
@@ -190,9 +189,7 @@ def _scale(name: str, scale: Any, cache: Any, pool: Pool) -> Any:
 
 
 @lowering.jit_showing_slices
-def _write(
-    xs: Sequence[Any], others: Any, cache_layout: str, norm: Options | None, return_key: bool, backend: str
-) -> list[Any]:
+def _write(xs: Sequence[Any], others: Any, cache_layout: str, members: Members, backend: str) -> list[Any]:
     *arrays, by = others
     xs, (caches, slots, weights, scales) = jax.tree.map(jnp.asarray, (xs, arrays))
     layout, heads = by.layout.replace("hs", "sh"), by.layout.index("h")
@@ -200,8 +197,7 @@ def _write(
     slots = slots[None] if slots.ndim < len(layout) - 2 else slots
     sources = dataclasses.replace(by, layout=layout).aligned()
     given = Unwritten(caches[0], caches[1], q, k, v, slots.T if layout == "sbhd" else slots, weights, scales, sources)
-    op = CacheWrite(by.rotation, cache_layout, norm, return_key, shares_rows=caches[1] is None)
-    q, k, *caches = dispatch.call(op, given, backend)
+    q, k, *caches = dispatch.call(CacheWrite(by.rotation, cache_layout, members), given, backend)
     return [*[None if x is None else jnp.moveaxis(x, -2, heads) for x in (q, k)], *caches]
 
 

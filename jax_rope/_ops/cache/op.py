@@ -12,10 +12,11 @@ from jax_rope._ops.cache import portable
 from jax_rope._ops.rotate.op import head_obstacle
 from jax_rope._runtime.op import Labels, Op
 from jax_rope._runtime.sources import Sources
+from shared_specs import _members
 from shared_specs._backends import Obstacle
-from shared_specs._ops import cache as cache_rules
+from shared_specs._members import Members
+from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops.cache import Pool, Written
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import Rotation
 
 
@@ -26,9 +27,17 @@ class Unwritten(NamedTuple):
     k: Any
     v: Any
     slots: jax.Array
-    weights: tuple[Any, ...]  # of q, k and v
-    scales: tuple[Any, ...]  # of k and v
+    weights: tuple[Any, ...]  # This and the next have an entry for each member.
+    scales: tuple[Any, ...]
     sources: Sources
+
+    @property
+    def x(self) -> tuple[Any, ...]:
+        return self.q, self.k, self.v
+
+    @property
+    def layout(self) -> str:
+        return "bshd" if self.slots.ndim == 2 else "thd"
 
 
 class Unshifted(NamedTuple):
@@ -59,49 +68,43 @@ def _cache_obstacle(cache: Any, cache_layout: str, rotation: Rotation) -> Obstac
 class CacheWrite(Op):
     rotation: Rotation
     cache_layout: str
-    norm: Options | None
-    return_key: bool
-    shares_rows: bool  # Then there is no `v_cache`.
+    members: Members
 
     unwritten = "q"
 
     @property
     def overwrites(self) -> tuple[str, ...]:
-        return ("k_cache",) if self.shares_rows else ("k_cache", "v_cache")
-
-    @property
-    def _across_heads(self) -> bool:
-        return self.norm is not None and self.norm.across_heads
+        return tuple(dict.fromkeys(Unwritten._fields[each.row.cache] for each in self.members if each.row))
 
     def portable(self, given: Unwritten) -> Written:
-        written = portable.write(given, self.rotation, self.cache_layout, self.norm)
-        return written if self.return_key else written._replace(k=None)
+        return portable.write(self.members, given, self.rotation, self.cache_layout)
 
     def kernel(self, given: Unwritten, interpret: bool) -> Written:
         from jax_rope._ops.cache import kernel
 
-        q, k = kernel.write(given, self.rotation, self.cache_layout, self.norm, self.return_key, interpret)
+        q, k, _ = kernel.write(self.members, given, self.rotation, self.cache_layout, interpret)
         return Written(q, k, None, None)
 
     def obstacle(self, given: Unwritten) -> Obstacle | None:
-        layout = "bshd" if given.slots.ndim == 2 else "thd"
-        return (
-            cache_rules.obstacle((given.q, given.k, given.v), layout, self._across_heads)
-            or head_obstacle(given.q.shape[-1], self.rotation)
-            or head_obstacle(given.k.shape[-1], self.rotation)
-            or _cache_obstacle(given.k_cache, self.cache_layout, self.rotation)
-            or (None if self.shares_rows else _cache_obstacle(given.v_cache, self.cache_layout, self.rotation))
-        )
+        found = [
+            qk_norm_rules.obstacle(self.members, [x.shape for x in given.x], given.layout),
+            *[head_obstacle(x.shape[-1], self.rotation) for x in (given.q, given.k)],
+            *[_cache_obstacle(getattr(given, name), self.cache_layout, self.rotation) for name in self.overwrites],
+        ]
+        return next(filter(None, found), None)
 
     def labels(self, given: Unwritten) -> Labels:
         """Every copy of a cache needs every token. If there is one key head, every device has it, and some of q's."""
         is_grouped = given.k.shape[-2] > 1 and given.q.shape[-2] % given.k.shape[-2] == 0
-        of_q, of_k = ".." if self._across_heads else "hh" if is_grouped else "q."
-        tokens, cache = "." * given.slots.ndim, _cache_label(self.cache_layout, of_k)
+        of_q, of_k = ".." if _members.across_heads(self.members) else "hh" if is_grouped else "q."
+        tokens = "." * given.slots.ndim
+        cache = _cache_label(self.cache_layout, of_k)
         q, k = f"{tokens}{of_q}.", f"{tokens}{of_k}."
         labels = {"k_cache": cache, "v_cache": cache, "q": q, "k": k, "v": k, "slots": tokens, "weights": ["."] * 3}
         scales = [of_k if scale is not None and scale.shape[0] > 1 else "." for scale in given.scales]
-        results = Written(q, k if self.return_key else None, cache, None if self.shares_rows else cache)
+        results = Written(
+            q, k if self.members[1].is_returned else None, cache, None if given.v_cache is None else cache
+        )
         return labels | {"scales": scales, "sources": given.sources.labels(f"{tokens}..")}, results
 
     def sliceable(self, given: Unwritten) -> tuple[str, ...]:

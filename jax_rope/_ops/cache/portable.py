@@ -8,30 +8,29 @@ import numpy as np
 
 from jax_rope._device import paging
 from jax_rope._device.reduce import widened
-from jax_rope._ops.qk_norm.portable import normalise
+from jax_rope._ops.heads.portable import finish
 from jax_rope._ops.rotate.portable import rotate_differentiably
+from shared_specs._members import Members
 from shared_specs._ops import cache as cache_rules
-from shared_specs._ops.cache import LATENT, Pool, Written
-from shared_specs._qk_norm import Options
+from shared_specs._ops.cache import Pool, Written
 from shared_specs._rotation import Rotation
 
 
-def write(given: Any, rotation: Rotation, cache_layout: str, norm: Options | None) -> Written:
-    q, k, v = (
-        normalise(x, weight, norm, "bshd" if x.ndim == 4 else "thd")
-        if norm and is_value == (cache_layout == LATENT)
-        else widened(x)
-        for x, weight, is_value in zip((given.q, given.k, given.v), given.weights, (False, False, True), strict=True)
-    )
-    q, k = (rotate_differentiably(x, given.sources, rotation) for x in (q, k))
-    q = jnp.where(given.slots[..., None, None] >= Pool.of(given.k_cache.shape, cache_layout).slots, jnp.nan, q)
-
-    caches = given.k_cache, given.k_cache if given.v_cache is None else given.v_cache
-    rows = [_encoded(*each) for each in zip((k, v), given.scales, caches, strict=True)]
-    if given.v_cache is None:
-        rows = [jnp.concatenate(rows[::-1] if cache_layout == LATENT else rows, -1)]
-    stored = [_stored(cache, given.slots, each, cache_layout) for cache, each in zip(caches, rows, strict=False)]
-    return Written(q.astype(given.q.dtype), k.astype(given.k.dtype), *[*stored, None][:2])
+def write(members: Members, given: Any, rotation: Rotation, cache_layout: str) -> Written:
+    is_past = given.slots[..., None, None] >= Pool.of(given.k_cache.shape, cache_layout).slots
+    factor = jnp.where(is_past, jnp.float32(jnp.nan), jnp.float32(1))
+    finished = [
+        finish(member, widened(x), weight, given.sources, rotation, given.layout, factor)
+        for member, x, weight in zip(members, given.x, given.weights, strict=True)
+    ]
+    caches = [given.k_cache, given.v_cache]
+    for at, cache in enumerate(caches):
+        if stored := cache_rules.side_by_side(members, list(zip(finished, given.scales, strict=True)), at):
+            rows = jnp.concatenate([_encoded(x, scale, cache) for x, scale in stored], -1)
+            caches[at] = _stored(cache, given.slots, rows, cache_layout)
+    results = zip(members, finished, given.x, strict=True)
+    q, k, _ = [out.astype(x.dtype) if member.is_returned else None for member, out, x in results]
+    return Written(q, k, *caches)
 
 
 class Gathered(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.qk_norm.api import rms_norm_apply
+from jax_rope._ops.heads.api import rms_norm_apply
 from jax_rope._runtime import arguments
 from shared_specs._ops import join as join_rules
 from shared_specs._qk_norm import QkNorm

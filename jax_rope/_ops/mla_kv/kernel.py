@@ -51,11 +51,11 @@ def join(keys: jax.Array, values: jax.Array, plain: int, interpret: bool) -> jax
     rows, width = math.prod(keys.shape[:-1]), plain + values.shape[-1]
     cut = choose_tiling((rows, width), (rows,), keys.dtype.itemsize, False, config.JOIN)
 
-    def rope_join_kv(number: Any, keys: Any, values: Any, out: Any) -> None:
+    def rope_split_kv_backward(number: Any, keys: Any, values: Any, out: Any) -> None:
         block = Block(number, cut)
         pieces = moved(block, keys, out, (0, 0), plain, interpret)
         block.store(out, pieces + moved(block, values, out, (0, plain), width - plain, interpret))
 
     operands = merged(keys, cut), merged(values, cut)
-    (out,) = launch.run(rope_join_kv, operands, [((*cut.shape, width), keys.dtype)], cut.blocks, interpret)
+    (out,) = launch.run(rope_split_kv_backward, operands, [((*cut.shape, width), keys.dtype)], cut.blocks, interpret)
     return out.reshape(*keys.shape[:-1], width)

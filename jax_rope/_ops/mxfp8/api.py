@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax_rope._device.quantize import dequantize
 from jax_rope._ops.mxfp8.op import Quantize, Unquantised
 from jax_rope._runtime import arguments, dispatch, sharding
-from shared_specs import _layouts
+from shared_specs import _layouts, stored
 from shared_specs._ops import blocked_scales
 from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.mxfp8 import BLOCK
@@ -31,7 +31,7 @@ class Mxfp8(mxfp8_rules.Fields):
     _source: Callable[[], jax.Array] | None = None  # Not a leaf, or a jitted function would have to return the array.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(mxfp8_rules.with_typed_scales(state, lambda scales: scales.view(jnp.float8_e8m0fnu)))
+        vars(self).update(stored.with_typed_scales(state, lambda scales: scales.view(jnp.float8_e8m0fnu)))
 
     def dequantize(self, which: str = "rowwise") -> jax.Array:
         """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""

@@ -11,10 +11,10 @@ from jax_rope._device import gemm, quantize, scatter
 from jax_rope._device.angles import Angles
 from jax_rope._device.indexing import divide
 from jax_rope._device.intrinsics import Tile
+from shared_specs._members import Window
 from shared_specs._ops import blocked_scales
 from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.mxfp8 import BLOCK
-from shared_specs._ops.qkv import Window
 
 _BAND = 16
 
@@ -62,7 +62,7 @@ def project(
                     found = [
                         quantised(tile, value[:, at : at + BLOCK], head * width + at, axis, scales) for at in starts
                     ]
-                    tile.store(codes, head * width + first, tile.fragment.joined(found))
+                    tile.store(codes, head * width + first, tile.fragment.side_by_side(found))
 
     types: list[Any] = [] if which else [(shape, x.dtype)]
     for axis in axes:

@@ -9,16 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.qkv.op import steps
+from jax_rope._ops.qkv.op import choice
 from jax_rope._ops.qkv.op.project import Factors, Project
 from jax_rope._ops.qkv.op.split import Packed, Split
 from jax_rope._runtime import arguments, products, sharding
 from jax_rope._runtime.sources import Sources, Unaligned
+from shared_specs import _members
+from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.qkv import Packing
-from shared_specs._qk_norm import Options, QkNorm
+from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 
@@ -96,10 +98,11 @@ def project(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _split(packed: Any, norm: QkNorm | None, by: Unaligned, packing: Packing, backend: str) -> Any:
-    layout, gains, options, sources = _heads_last(by, norm)
-    grouped = _in_groups(packed, -1, packed.shape[-1] // packing.channels, packing.width, options)
-    op = Split(by.rotation, layout, packing, options)
-    return _in_layout(steps.split(op, Packed(grouped, gains, sources), backend), by.layout)
+    layout, sources = _heads_last(by)
+    op = Split(by.rotation, layout, packing.members(norm))
+    grouped = _in_groups(packed, -1, packed.shape[-1] // packing.channels, packing.width, op.members)
+    given = Packed(grouped, _members.weights_of_attention(norm), sources)
+    return _in_layout(choice.split(op, given, backend), by.layout)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7))
@@ -113,22 +116,25 @@ def _project(
     backend: str,
     may_fuse: bool,
 ) -> Any:
-    layout, gains, options, sources = _heads_last(by, norm)
-    groups, op = sum(map(len, weights)) // packing.channels, Project(by.rotation, layout, packing, options)
-    weights, biases = jax.tree.map(lambda each: _in_groups(each, 0, groups, packing.width, options), (weights, biases))
-    return _in_layout(steps.project(op, Factors(x, weights, biases, gains, sources), backend, may_fuse), by.layout)
+    layout, sources = _heads_last(by)
+    op = Project(by.rotation, layout, packing.members(norm))
+    groups = sum(map(len, weights)) // packing.channels
+    weights, biases = jax.tree.map(lambda x: _in_groups(x, 0, groups, packing.width, op.members), (weights, biases))
+    given = Factors(x, weights, biases, _members.weights_of_attention(norm), sources)
+    return _in_layout(choice.project(op, given, backend, may_fuse), by.layout)
 
 
-def _heads_last(by: Unaligned, norm: QkNorm | None) -> tuple[str, tuple[Any, ...], Options | None, Sources]:
-    """The Ops' layout, the norm's weights and options, and the sources for that layout."""
-    layout, gains = by.layout.replace("hs", "sh"), tuple(qkv_rules.norm_weights(norm).values())
-    return layout, gains, None if norm is None else norm._options, dataclasses.replace(by, layout=layout).aligned()
+def _heads_last(by: Unaligned) -> tuple[str, Sources]:
+    """The Ops' layout, and the sources for it."""
+    layout = by.layout.replace("hs", "sh")
+    return layout, dataclasses.replace(by, layout=layout).aligned()
 
 
-def _in_groups(array: jax.Array, dim: int, groups: int, width: int, norm: Options | None) -> jax.Array:
+def _in_groups(array: jax.Array, dim: int, groups: int, width: int, members: Members) -> jax.Array:
     """With the channels along `dim` as `[groups, a group's heads, width]`. A mesh may split only the groups."""
-    dim, spec = dim % array.ndim, jax.typeof(array).sharding.spec
-    if groups % sharding.explicit_shards(array, dim) or (norm is not None and norm.across_heads):
+    dim %= array.ndim
+    spec = jax.typeof(array).sharding.spec
+    if groups % sharding.explicit_shards(array, dim) or _members.across_heads(members):
         array = sharding.resharded(array, jax.P(*spec[:dim], None, *spec[dim + 1 :]))
     return array.reshape(
         *array.shape[:dim], groups, array.shape[dim] // (groups * width), width, *array.shape[dim + 1 :]

@@ -18,7 +18,7 @@ from jax_rope._device.rotate import pairs_per_vector, rotate_run
 from jax_rope._device.tiling import choose_tiling, runs
 from jax_rope._ops.rotate import config
 from jax_rope._runtime.slices import Heads, window_of
-from shared_specs._ops.qkv import Window
+from shared_specs._members import Window
 
 
 def rotate(xs: Sequence[Heads], angles: Angles, interpret: bool) -> list[jax.Array]:

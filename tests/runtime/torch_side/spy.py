@@ -4,7 +4,7 @@ import contextlib
 from typing import NamedTuple
 from unittest import mock
 
-from torch_rope._runtime import arguments
+from torch_rope._runtime import arguments, plans
 from torch_rope._runtime.launch import Launch
 
 
@@ -36,3 +36,8 @@ def rotations(found):
 def checks_forbidden():
     """Fails any call that does not go straight to its launch."""
     return mock.patch.object(arguments, "_check_placement", side_effect=AssertionError("the call went the long way"))
+
+
+def planning_forbidden():
+    """Fails any kernel, forward or backward, that has to look for its plan."""
+    return mock.patch.object(plans, "route", side_effect=AssertionError("a kernel went the long way"))

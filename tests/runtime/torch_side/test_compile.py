@@ -12,6 +12,9 @@ import torch_rope
 from shared_specs import ContextParallel, RopeSpec, Yarn
 from tests.machine import DEVICE
 from tests.runtime.torch_side.helpers import assert_rotated, both_backends, count, tensor
+from torch_rope._ops.rotate.op import Rotate, Rotated
+from torch_rope._runtime import calls
+from torch_rope._runtime.sources import Sources
 
 SPEC = RopeSpec(8, scaling=Yarn(4.0, 64), pairing="adjacent_to_half", placement="trailing")
 
@@ -144,13 +147,38 @@ def test_export_save_and_load(backend, strict):
     file.seek(0)
     x = tensor(2, 7, 3, 12)
     assert_rotated([torch.export.load(file).module()(x)], [x], SPEC, count(7))
-    assert ("rope_kernels.rotate" in str(program.run_decompositions().graph)) == (backend == "triton")
+    assert ("rope_kernels.kernel" in str(program.run_decompositions().graph)) == (backend == "triton")
+
+
+def test_an_export_holds_its_settings_by_name():
+    class Model(torch.nn.Module):
+        def forward(self, x, positions):
+            return torch_rope.rms_norm_apply(x, None, SPEC, positions, eps=0.5, backend="triton")
+
+    given = tensor(2, 5, 3, 12), count(5)
+    module = torch.export.export(Model(), given).module()
+    (node,) = module.graph.find_nodes(op="call_function", target=torch.ops.rope_kernels.kernel.default)
+    text = node.args[1]
+    assert "norm=Options(eps=0.5, zero_centered=False, across_heads=False)" in text
+
+    def run_with(old, new):
+        assert old in text
+        node.update_arg(1, text.replace(old, new))
+        module.recompile()
+        return module(*given)
+
+    assert torch.equal(run_with("has_factor=False, ", ""), Model()(*given))  # as from before that field
+    with pytest.raises(ValueError, match=r"exported by a later rope-kernels.*has_gate"):
+        run_with("has_factor", "has_gate")
+    with pytest.raises(ValueError, match=r"exported by a later rope-kernels.*print"):
+        run_with("Options", "print")
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_opcheck(layout):
     members = [tensor(2, 3, 3, 12).transpose(1, 2).requires_grad_(), tensor(2, 3, 6, 8)[:, :, ::2].requires_grad_()]
-    results = torch.library.opcheck(torch.ops.rope_kernels.rotate, (members, [count(3)], SPEC._keys[0], layout))
+    text = calls.text(Rotate(SPEC._keys[0], layout), Rotated(members, Sources(positions=count(3))))
+    results = torch.library.opcheck(torch.ops.rope_kernels.kernel, ([*members, count(3)], text))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -15,8 +15,9 @@ from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import assert_rotated, both_backends, count, tensor
 from torch_rope._ops.rotate import config
-from torch_rope._ops.rotate.op import Rotate
-from torch_rope._runtime import repeats
+from torch_rope._ops.rotate.op import Rotate, Rotated
+from torch_rope._runtime import plans
+from torch_rope._runtime.calls import Call
 from torch_rope._runtime.sources import Sources
 
 SPEC = RopeSpec(8, pairing="adjacent_to_half", placement="trailing")
@@ -35,7 +36,8 @@ VIEWS = {
 
 def rotate_into(outs, xs, spec, positions, layout="bshd"):
     """No public call takes its results' memory, which here has guard values around it."""
-    repeats.launch(Rotate(spec._keys[0], layout, 1), [*xs, positions], outs)
+    call = Call.of(Rotate(spec._keys[0], layout), Rotated(xs, Sources(positions=positions)))
+    plans.route(call, [*xs, positions], outs).run([*xs, positions, *outs])
 
 
 @both_backends
@@ -100,12 +102,9 @@ def test_many_members_of_an_awkward_width():
 )
 def test_only_calls_that_can_count_in_32_bits_go_in_vectors(heads, length, fits):
     """These sizes would take tens of gigabytes."""
-    x, positions = (
-        torch.empty(1, heads, length, 24, dtype=torch.bfloat16, device="meta"),
-        torch.empty(length, device="meta"),
-    )
-    form = config.choose([x], "bhsd", Sources(positions=positions), decode(RopeSpec(24)._keys[0]), True, False)
-    assert (form.vectors > 1, form.by_head) == (fits, length < 2**30)
+    x = torch.empty(1, heads, length, 24, dtype=torch.bfloat16, device="meta")
+    blocks = config.choose([x], "bhsd", decode(RopeSpec(24)._keys[0]), True, False)
+    assert (blocks.vectors > 1, blocks.by_head) == (fits, length < 2**30)
 
 
 @both_backends

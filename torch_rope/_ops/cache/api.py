@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared_specs import _checks
+from shared_specs import _checks, _members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
@@ -17,7 +17,7 @@ from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs._values import flag
-from torch_rope._ops.cache.op import Shift, Unshifted, Unwritten, Write, absent
+from torch_rope._ops.cache.op import Shift, Unshifted, Unwritten, Write
 from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.repeats import repeatable
 
@@ -63,19 +63,20 @@ def write(
     Returns:
         `.q` and `.k`, and the caches that were passed as `.k_cache` and `.v_cache`.
     """
-    key, weights = rotate_rules.rotation_key(spec, False), qkv_rules.norm_weights(norm)
-    arguments.check_tensors(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
+    key = rotate_rules.rotation_key(spec, False)
+    optional = {"v_cache": v_cache} | qkv_rules.norm_weights(norm)
+    arguments.check_tensors(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present(optional))
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale, k_number = _scale("k_scale", k_scale, k_cache, pool)
     v_scale, v_number = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     padding_slot = cache_rules.check_padding_slot(padding_slot)
     slots = _written_slots(slots, padding_slot, k_cache, pool, q, layout)
     sources = arguments.sources({"q": q, "k": k}, spec, positions, layout)
-    q_weight, k_weight = weights.values()
-    given = Unwritten(k_cache, v_cache, q, k, v, slots, q_weight, k_weight, None, k_scale, v_scale, sources)
-    returned, options = 1 + flag("return_key", return_key), () if norm is None else (*norm._options,)
-    settings = key, layout, cache_layout, returned, flag("inplace", inplace), options, (k_number, v_number)
-    outs = entry.run(Write(*settings, absent(given), padding_slot), given, backend)
+    weights = _members.weights_of_attention(norm)
+    given = Unwritten(k_cache, v_cache, q, k, v, slots, weights, (None, k_scale, v_scale), sources)
+    members = cache_rules.members(norm, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
+    op = Write(key, layout, members, cache_layout, (1.0, k_number, v_number), padding_slot, flag("inplace", inplace))
+    outs = entry.run(op, given, backend)
     outs = (q, k) if inplace else outs
     return Written(outs[0], outs[1] if return_key else None, k_cache, v_cache)
 
@@ -108,16 +109,19 @@ def write_mla(
     Returns:
         `.q`, and the cache that was passed as `.cache`.
     """
-    key, named = mla_key(spec), qk_norm_rules.present({"weight": weight})
+    key = mla_key(spec)
+    named = qk_norm_rules.present({"weight": weight})
     arguments.check_tensors(q=q, latent=latent, k_rope=k_rope, cache=cache, **named)
     (_, k, v), pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout)
-    options, (scale, number) = Options.checked(eps, False, False), _scale("scale", scale, cache, pool)
+    norm = Options.checked(eps, False, False)
+    scale, number = _scale("scale", scale, cache, pool)
     padding_slot = cache_rules.check_padding_slot(padding_slot)
     slots = _written_slots(slots, padding_slot, cache, pool, q, layout)
     sources = arguments.sources({"q": q, "k_rope": k}, spec, positions, layout)
-    given = Unwritten(cache, None, q, k, v, slots, None, None, weight, scale, scale, sources)
-    settings = key, layout, cache_rules.LATENT, 1, flag("inplace", inplace), (*options,) if named else ()
-    outs = entry.run(Write(*settings, (number, number), absent(given), padding_slot), given, backend)
+    given = Unwritten(cache, None, q, k, v, slots, (None, None, weight), (None, scale, scale), sources)
+    members = cache_rules.mla_members(None if weight is None else norm, v.shape[-1])
+    op = Write(key, layout, members, cache_rules.LATENT, (1.0, number, number), padding_slot, flag("inplace", inplace))
+    outs = entry.run(op, given, backend)
     return WrittenMla(q if inplace else outs[0], cache)
 
 
@@ -145,7 +149,8 @@ def shift(
         source: The slots to read, by default `slots`. Whatever else a row holds moves with its key.
         width: That of a key. A trailing spec needs it wherever a row is wider than `rotary_dim`.
     """
-    key, near = rotate_rules.rotation_key(spec, False), {"k_cache": k_cache}
+    key = rotate_rules.rotation_key(spec, False)
+    near = {"k_cache": k_cache}
     arguments.check_tensors(**near)
     slots = _readable(near, "slots", slots)
     source = None if source is None else _readable(near, "source", source)
@@ -155,7 +160,7 @@ def shift(
     cache_rules.check_repeats(slots, source, offsets)
     slots = _beside(k_cache, "slots", slots, found.pool)
     source = None if source is None else _beside(k_cache, "source", source, found.pool)
-    op = Shift(key, found.layout, found.cache_layout, found.width, source is not None)
+    op = Shift(key, found.layout, found.cache_layout, found.width)
     entry.run(op, Unshifted(k_cache, slots, source, sources), backend)
     return k_cache
 

@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shared_specs import _members
 from shared_specs._backends import Obstacle
-from shared_specs._ops import cache as cache_rules
+from shared_specs._members import Members
+from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops.cache import LATENT, Pool
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import decode
 from torch_rope._ops.cache import portable
+from torch_rope._ops.heads.op import Weights
 from torch_rope._ops.rotate.op import rotation_obstacle
 from torch_rope._runtime import backends, mutation
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Labels, Op, Tensors, flatten
 from torch_rope._runtime.sources import Sources
+
+_ALIASES = {"weight[0]": "norm.q_weight", "weight[1]": "norm.k_weight", "scale[1]": "k_scale", "scale[2]": "v_scale"}
+_MLA_ALIASES = {"k_cache": "cache", "k": "k_rope", "v": "latent", "weight[2]": "weight"}
+_MLA_ALIASES |= {"scale[1]": "scale", "scale[2]": "scale"}
 
 
 class Unwritten(NamedTuple):
@@ -26,12 +32,13 @@ class Unwritten(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor
     slots: torch.Tensor
-    q_weight: torch.Tensor | None
-    k_weight: torch.Tensor | None
-    v_weight: torch.Tensor | None
-    k_scale: torch.Tensor | None
-    v_scale: torch.Tensor | None
+    weight: Weights
+    scale: Sequence[torch.Tensor | None]  # for each member
     sources: Sources
+
+    @property
+    def x(self) -> Tensors:
+        return self.q, self.k, self.v
 
 
 class Unshifted(NamedTuple):
@@ -39,10 +46,6 @@ class Unshifted(NamedTuple):
     slots: torch.Tensor
     source: torch.Tensor | None  # the slots to read, if they are others
     sources: Sources
-
-
-def absent(given: Unwritten) -> tuple[int, ...]:
-    return tuple([at for at, operand in enumerate(given) if operand is None])
 
 
 def _heads_only(layout: str) -> str:
@@ -57,86 +60,70 @@ def _cache_obstacle(caches: Tensors) -> Obstacle | None:
 
 @dataclass(frozen=True)
 class Write(Op[Unwritten]):
-    name = "cache.write"
+    name, takes = "cache_write", Unwritten
     key: str
     layout: str
+    members: Members
     cache_layout: str
-    returned: int  # q alone, or k too
-    inplace: bool
-    norm: tuple[Any, ...]  # its `Options`, if there is one
-    scales: tuple[float, float]  # for a cache whose scale is no tensor
-    absent: tuple[int, ...]  # the operands that are None
+    scales: tuple[float, ...]  # for each member, unless its scale is a tensor
     padding_slot: int  # -1 if only negative slots are padding
+    inplace: bool
 
     @property
     def overwrites(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("k_cache", "v_cache", "q", "k")[: 2 + self.returned * self.inplace]
-
-    @property
-    def _options(self) -> Options | None:
-        return Options(*self.norm) if self.norm else None
-
-    @property
-    def _across_heads(self) -> bool:
-        return self._options is not None and self._options.across_heads
-
-    def operands(self, tensors: Sequence[Any]) -> Unwritten:
-        rest = iter(tensors)
-        named = [None if at in self.absent else next(rest) for at in range(len(Unwritten._fields) - 1)]
-        return Unwritten._make([*named, Sources.of(list(rest), self.key)])
+        return "k_cache", "v_cache", *(self._returned(["q", "k", "v"]) if self.inplace else ())
 
     @property
     def aliases(self) -> Mapping[str, str]:  # type: ignore[override]
-        of_latent = {"k_cache": "cache", "k": "k_rope", "v": "latent", "v_weight": "weight"}
-        return of_latent | {"k_scale": "scale", "v_scale": "scale"} if self.cache_layout == LATENT else {}
+        return _MLA_ALIASES if self.cache_layout == LATENT else _ALIASES
+
+    def _returned(self, values: Sequence[Any]) -> list[Any]:
+        return [value for member, value in zip(self.members, values, strict=True) if member.is_returned]
 
     def labels(self, given: Unwritten) -> Labels:
         """If there is one key head, every rank has it, and some heads of q."""
-        dims = "." * len(self.layout) if self._across_heads else _heads_only(self.layout)
-        labels: dict[str, Any] = {"sources": given.sources.labels(self.layout, self.key)}
-        if self._across_heads or Pool.of(given.k_cache.shape, self.cache_layout).heads == 1:
-            return labels | {"q": dims}, [dims, "." * len(dims)][: self.returned]
-        labels |= {"k_cache": _heads_only(f".{self.cache_layout}"), "v_cache": _heads_only(f".{self.cache_layout}")}
-        for name, scale in (("k_scale", given.k_scale), ("v_scale", given.v_scale)):
-            labels[name] = "h" if scale is not None and scale.shape[0] > 1 else "."
-        return labels | {"q": dims, "k": dims, "v": dims}, [dims] * self.returned
+        across_heads = _members.across_heads(self.members)
+        whole = "." * len(self.layout)
+        dims = whole if across_heads else _heads_only(self.layout)
+        labels: dict[str, Any] = {"q": dims, "sources": given.sources.labels(self.layout, self.key)}
+        if across_heads or Pool.of(given.k_cache.shape, self.cache_layout).heads == 1:
+            return labels, self._returned([dims, whole, whole])
+        cache = _heads_only(f".{self.cache_layout}")
+        scales = ["h" if scale.shape[0] > 1 else "." for scale in flatten(given.scale)]
+        labels |= {"k_cache": cache, "v_cache": cache, "k": dims, "v": dims, "scale": scales}
+        return labels, self._returned([dims] * 3)
 
     def portable(self, given: Unwritten) -> Tensors:
-        settings = self.key, self.layout, self.cache_layout, self._options, self.scales, self.padding_slot
-        outs = portable.write(given, *settings)
+        outs = self._returned(portable.write(self, given))
         if not self.inplace:
-            return outs[: self.returned]
-        mutation.write((given.q, given.k)[: self.returned], outs[: self.returned])
+            return outs
+        mutation.write(self._returned(given.x), outs)
         return []
 
     def obstacle(self, given: Unwritten) -> Obstacle | None:
-        xs = given.q, given.k, given.v
-        found = rotation_obstacle(xs, given.sources, self.key) or _cache_obstacle(flatten(given[:2]))
-        return found or cache_rules.obstacle(xs, self.layout, self._across_heads)
+        return (
+            rotation_obstacle(given.x, given.sources, self.key)
+            or _cache_obstacle(flatten([given.k_cache, given.v_cache]))
+            or qk_norm_rules.obstacle(self.members, [x.shape for x in given.x], self.layout)
+        )
 
     def outputs(self, given: Unwritten) -> list[torch.Tensor]:
-        return [] if self.inplace else [torch.empty_like(x) for x in (given.q, given.k)[: self.returned]]
+        return [] if self.inplace else [torch.empty_like(x) for x in self._returned(given.x)]
 
     def kernel(self, plan: Plan, given: Unwritten, outs: Tensors) -> None:
-        from torch_rope._ops.cache import kernel
+        from torch_rope._ops.cache.kernel import write
 
-        outs = (given.q, given.k)[: self.returned] if self.inplace else outs
-        settings = self.layout, self.cache_layout, self._options, self.scales, self.padding_slot
-        kernel.write(plan, given, outs, decode(self.key), *settings)
+        write.launch(plan, self, given, self._returned(given.x) if self.inplace else outs)
 
 
 @dataclass(frozen=True)
 class Shift(Op[Unshifted]):
-    name, overwrites = "cache.shift", ("k_cache",)
+    name, takes = "cache_shift", Unshifted
+    overwrites = ("k_cache",)
     key: str  # of the rotation that wrote the keys
     layout: str
     cache_layout: str
     width: int
-    has_source: bool
-
-    def operands(self, tensors: Sequence[Any]) -> Unshifted:
-        source = tensors[2] if self.has_source else None
-        return Unshifted(tensors[0], tensors[1], source, Sources.of(tensors[2 + self.has_source :], self.key))
 
     def labels(self, given: Unshifted) -> Labels:
         return {
@@ -155,6 +142,6 @@ class Shift(Op[Unshifted]):
         return []
 
     def kernel(self, plan: Plan, given: Unshifted, outs: Tensors) -> None:
-        from torch_rope._ops.cache import kernel
+        from torch_rope._ops.cache.kernel import shift
 
-        kernel.shift(plan, given, decode(self.key).again, self.layout, self.cache_layout, self.width)
+        shift.launch(plan, given, decode(self.key).again, self.layout, self.cache_layout, self.width)

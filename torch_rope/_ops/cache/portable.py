@@ -1,54 +1,39 @@
 """The write and the shift in plain PyTorch. No step depends on a value, so nothing waits for the device."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from shared_specs import _checks, _layouts
 from shared_specs._ops import cache as cache_rules
-from shared_specs._ops.cache import LATENT, Pool
-from shared_specs._qk_norm import Options
+from shared_specs._ops.cache import Pool
 from shared_specs._rotation import decode
 from torch_rope._ops.cache import store
-from torch_rope._ops.qk_norm.portable import normalise
+from torch_rope._ops.heads import portable as heads
 from torch_rope._ops.rotate.portable import rotate, widened
 from torch_rope._runtime import backends, dispatch
+from torch_rope._runtime.op import flatten
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def write(
-    given: Any,
-    key: str,
-    layout: str,
-    cache_layout: str,
-    norm: Options | None,
-    numbers: Sequence[float],
-    padding_slot: int,
-) -> list[torch.Tensor]:
-    """Returns q and k."""
-    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (given.q, given.k, given.v))
-    if norm and cache_layout == LATENT:
-        v = normalise(v, given.v_weight, norm, layout)
-    elif norm:
-        q, k = normalise(q, given.q_weight, norm, layout), normalise(k, given.k_weight, norm, layout)
-    q, k = rotate([q, k], given.sources, key, layout)
-    slots = _layouts.align_positions(widened(given.slots), layout, False)[0]
-    slots = slots if padding_slot < 0 else torch.where(slots == padding_slot, -1, slots)
-    q = torch.where(slots[..., None] >= Pool.of(given.k_cache.shape, cache_layout).slots, math.nan, q)
+def write(op: Any, given: Any) -> list[torch.Tensor]:
+    """`op` is a `Write`. Returns every member."""
+    slots = _layouts.align_positions(widened(given.slots), op.layout, False)[0]
+    slots = slots if op.padding_slot < 0 else torch.where(slots == op.padding_slot, -1, slots)
+    is_past = slots[..., None] >= Pool.of(given.k_cache.shape, op.cache_layout).slots
+    xs = [heads.widened(x) for x in given.x]
+    factor = torch.where(is_past, math.nan, 1.0).float()
+    finished = heads.finish(op.members, xs, given.weight, given.sources, op.key, op.layout, factor)
 
-    caches = given.k_cache, given.k_cache if given.v_cache is None else given.v_cache
-    rows = [
-        _narrowed(_scaled(x.movedim(layout.index("h"), -2).flatten(0, -3), scale, number, cache), cache)
-        for x, scale, number, cache in zip((k, v), (given.k_scale, given.v_scale), numbers, caches, strict=True)
-    ]
-    if given.v_cache is None:
-        rows = [torch.cat(rows[::-1] if cache_layout == LATENT else rows, -1)]
-    for cache, bits in zip(caches, rows, strict=False):
-        _store(cache, slots.flatten(), bits, cache_layout)
-    return [q.to(given.q.dtype), k.to(given.k.dtype)]
+    by_token = [x.movedim(op.layout.index("h"), -2).flatten(0, -3) for x in finished]
+    with_scales = list(zip(by_token, given.scale, op.scales, strict=True))
+    for at, cache in enumerate(flatten([given.k_cache, given.v_cache])):
+        stored = cache_rules.side_by_side(op.members, with_scales, at)
+        bits = torch.cat([_narrowed(_scaled(x, scale, number, cache), cache) for x, scale, number in stored], -1)
+        _store(cache, slots.flatten(), bits, op.cache_layout)
+    return [out.to(x.dtype) for out, x in zip(finished, given.x, strict=True)]
 
 
 def shift(given: Any, key: str, layout: str, cache_layout: str, width: int) -> None:
@@ -68,9 +53,7 @@ def _scaled(rows: torch.Tensor, scale: torch.Tensor | None, number: float, cache
     if cache.itemsize > 1:
         return rows
     # On a GPU, torch divides by a Python number by way of its reciprocal.
-    scale = (
-        torch.full((1, 1), number, dtype=torch.float32, device=rows.device) if scale is None else scale.float()[:, None]
-    )
+    scale = rows.new_full((1, 1), number, dtype=torch.float32) if scale is None else scale.float()[:, None]
     return rows / torch.where((scale >= 2.0**-126) & (scale < 2.0**127), scale, math.nan)
 
 

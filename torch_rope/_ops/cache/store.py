@@ -29,7 +29,8 @@ def index(slots: torch.Tensor, cache: torch.Tensor, cache_layout: str) -> tuple[
 class Store(Op[Rows]):
     """Its kernel is plain torch too, but needs real memory. It leaves alone what others write to other slots."""
 
-    name, takes, overwrites = "cache.store", Rows, ("cache",)
+    name, takes = "cache_store", Rows
+    overwrites = ("cache",)
     cache_layout: str
 
     def uses_kernel(self, given: Rows, backend: str) -> bool:
@@ -67,10 +68,8 @@ class Store(Op[Rows]):
         """An atomic minimum and then a maximum with the same value leave that value. Padding's change nothing."""
         cache, bits = given.cache, given.bits
         slots, _, stored = self._shaped(given)
-        pool, steps = (
-            Pool.of(cache.shape, self.cache_layout),
-            dict(zip("p" + self.cache_layout, cache.stride(), strict=True)),
-        )
+        pool = Pool.of(cache.shape, self.cache_layout)
+        steps = dict(zip("p" + self.cache_layout, cache.stride(), strict=True))
         slots = slots.clamp(0, pool.slots - 1)
         starts = slots // pool.page_size * steps["p"] + slots % pool.page_size * steps["n"]
         heads = torch.arange(pool.heads, device=cache.device) * steps.get("h", 0)

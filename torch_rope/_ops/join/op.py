@@ -1,22 +1,23 @@
-"""The norm's op once for each stream, with each writing its own tokens of one q and one k."""
+"""`Finish` once for each stream, with each writing its own tokens of every member."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs import _layouts
+from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
-from torch_rope._ops.qk_norm.op import Normalised, RmsNorm, Weights
+from shared_specs._members import Members
+from torch_rope._ops.heads.op import Finish, Unfinished, Weights
+from torch_rope._runtime import dispatch
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Op, Tensors
 from torch_rope._runtime.sources import Sources
 
 
 class Streams(NamedTuple):
-    """A `Normalised` for each stream, field by field."""
+    """An `Unfinished` for each stream, field by field."""
 
     x: Sequence[Tensors]
     weight: Sequence[Weights]
@@ -24,36 +25,51 @@ class Streams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class JoinStreams(Op[Streams]):
-    name = "qkv_join"
+class _OnStreams(Op[Streams]):
+    takes = Streams
     layout: str
-    keys: tuple[str, ...]  # This and the rest have an entry for each stream.
-    norms: tuple[tuple[float, bool, bool], ...]  # the `Options`
-    gainless: tuple[tuple[int, ...], ...]
-    source_counts: tuple[int, ...]
-
-    def operands(self, tensors: Sequence[Any]) -> Streams:
-        rest = iter(tensors)
-        return Streams(
-            [(next(rest), next(rest)) for _ in self.keys],
-            [[None if member in gainless else next(rest) for member in range(2)] for gainless in self.gainless],
-            [Sources.of([*islice(rest, count)], key) for count, key in zip(self.source_counts, self.keys, strict=True)],
-        )
-
-    def _streams(self, given: Streams) -> Iterator[tuple[RmsNorm, Normalised]]:
-        for key, norm, gainless, *operands in zip(self.keys, self.norms, self.gainless, *given, strict=True):
-            eps, zero_centered, across_heads = norm
-            yield RmsNorm(key, self.layout, 2, eps, zero_centered, across_heads, gainless), Normalised(*operands)
+    keys: tuple[str, ...]  # This and the next have an entry for each stream.
+    members: tuple[Members, ...]
 
     @property
     def _axis(self) -> int:
         return _layouts.token_axis(self.layout)
 
+
+class Join(_OnStreams):
+    """It has no kernel: members that take no step are left to `torch.cat`, which a compiler can often do for free."""
+
+    name = "qkv_join"
+
+    def uses_kernel(self, given: Streams, backend: str) -> bool:
+        return False
+
+    def fallback(self, given: Streams, backend: str) -> Tensors:
+        members = self.members[0]
+
+        def with_steps(streams: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+            return tuple(_members.with_steps(members, each) for each in streams)
+
+        op = FinishStreams(self.layout, self.keys, with_steps(self.members))
+        finished = dispatch.run(op, Streams(with_steps(given.x), with_steps(given.weight), given.sources), backend)
+        others = _members.without_steps(members, zip(*given.x, strict=True))
+        return _members.in_order(members, [*finished, *[torch.cat(parts, self._axis) for parts in others]])
+
+
+class FinishStreams(_OnStreams):
+    """Every member takes a step."""
+
+    name = "finish_streams"
+
+    def _streams(self, given: Streams) -> Iterator[tuple[Finish, Unfinished]]:
+        for key, members, x, weight, sources in zip(self.keys, self.members, *given, strict=True):
+            yield Finish(key, self.layout, members), Unfinished(x, weight, sources)
+
     def _lengths(self, given: Streams) -> list[int]:
-        return [q.shape[self._axis] for q, _ in given.x]
+        return [xs[0].shape[self._axis] for xs in given.x]
 
     def _shares(self, joined: Tensors, given: Streams) -> Iterator[Tensors]:
-        """Each stream's view of a joined q and k."""
+        """Each stream's view of every member."""
         return zip(*[each.split(self._lengths(given), self._axis) for each in joined], strict=True)
 
     def portable(self, given: Streams) -> Tensors:
@@ -64,8 +80,8 @@ class JoinStreams(Op[Streams]):
         return next(filter(None, (op.obstacle(stream) for op, stream in self._streams(given))), None)
 
     def outputs(self, given: Streams) -> list[torch.Tensor]:
-        axis, length = self._axis, sum(self._lengths(given))
-        return [x.new_empty(*x.shape[:axis], length, *x.shape[axis + 1 :]) for x in given.x[0]]
+        length = sum(self._lengths(given))
+        return [x.new_empty(*x.shape[: self._axis], length, *x.shape[self._axis + 1 :]) for x in given.x[0]]
 
     def kernel(self, plan: Plan, given: Streams, outs: Tensors) -> None:
         for (op, stream), share in zip(self._streams(given), self._shares(outs, given), strict=True):

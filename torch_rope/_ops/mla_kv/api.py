@@ -7,7 +7,7 @@ import torch
 from shared_specs._ops import mla_kv as mla_kv_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
-from torch_rope._ops.mla_kv.op import Joined, SplitKv
+from torch_rope._ops.mla_kv.op import SplitKv, Unsplit
 from torch_rope._runtime import arguments, entry
 from torch_rope._runtime.repeats import repeatable
 
@@ -37,5 +37,5 @@ def split_kv(
     key = mla_kv_rules.mla_key(spec)
     v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
     sources = arguments.sources({"k_rope": k_rope}, spec, positions, layout)
-    keys, values = entry.run(SplitKv(key, layout, v_dim), Joined(kv, k_rope, sources), backend)
+    keys, values = entry.run(SplitKv(key, layout, v_dim), Unsplit(kv, k_rope, sources), backend)
     return keys, values

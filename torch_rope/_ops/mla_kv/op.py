@@ -1,8 +1,7 @@
 """The split of keys and values as one op, and its backward pass as another."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,33 +16,31 @@ from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 from torch_rope._runtime.sources import Sources
 
 
-class Joined(NamedTuple):
+class Unsplit(NamedTuple):
     kv: torch.Tensor
     k_rope: torch.Tensor
     sources: Sources
 
 
-class _Split(NamedTuple):
+class KeysAndValues(NamedTuple):
     keys: torch.Tensor
     values: torch.Tensor
     sources: Sources
 
 
 @dataclass(frozen=True)
-class SplitKv(Op[Joined]):
-    name, saves = "mla_split_kv", ("sources",)
+class SplitKv(Op[Unsplit]):
+    name, takes = "mla_split_kv", Unsplit
+    saves = ("sources",)
     key: str
     layout: str
     v_dim: int
 
-    def operands(self, tensors: Sequence[Any]) -> Joined:
-        return Joined(tensors[0], tensors[1], Sources.of(tensors[2:], self.key))
-
-    def labels(self, given: Joined) -> Labels:
+    def labels(self, given: Unsplit) -> Labels:
         dims, sources = _layouts.labels(self.layout), given.sources.labels(self.layout, self.key)
         return {"kv": dims, "k_rope": dims.replace("h", "."), "sources": sources}, [dims, dims]
 
-    def portable(self, given: Joined) -> Tensors:
+    def portable(self, given: Unsplit) -> Tensors:
         kv, k_rope, sources = given
         plain, value = kv.split([kv.shape[-1] - self.v_dim, self.v_dim], -1)
         # Narrowed after it is repeated, so that its gradient is summed in float32.
@@ -51,44 +48,42 @@ class SplitKv(Op[Joined]):
         shared = rotate([wide], sources, self.key, self.layout)[0].expand(*kv.shape[:-1], -1).to(kv.dtype)
         return torch.cat([plain, shared], -1).contiguous(), value.clone(memory_format=torch.contiguous_format)
 
-    def obstacle(self, given: Joined) -> Obstacle | None:
+    def obstacle(self, given: Unsplit) -> Obstacle | None:
         return rotation_obstacle([given.kv], given.sources, self.key)
 
-    def outputs(self, given: Joined) -> list[torch.Tensor]:
+    def outputs(self, given: Unsplit) -> list[torch.Tensor]:
         widths = (given.kv.shape[-1] - self.v_dim + given.k_rope.shape[-1], self.v_dim)
         return [given.kv.new_empty(*given.kv.shape[:-1], width) for width in widths]
 
-    def kernel(self, plan: Plan, given: Joined, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: Unsplit, outs: Tensors) -> None:
         from torch_rope._ops.mla_kv import kernel
 
         tensors = {"kv": given.kv, "k_rope": given.k_rope, "keys": outs[0], "values": outs[1]}
-        kernel.launch(plan, given.sources, decode(self.key), self.layout, joins=False, **tensors)
+        kernel.launch(plan, given.sources, decode(self.key), self.layout, is_backward=False, **tensors)
 
-    def backward(self, back: Backward[Joined]) -> Gradients:
-        op, (keys, values) = _JoinKv(decode(self.key).transposed.key, self.layout, self.v_dim), back.grads
-        kv, k_rope = operators.kernel(op, _Split(keys, values, back.saved.sources))
+    def backward(self, back: Backward[Unsplit]) -> Gradients:
+        op = SplitKvBackward(decode(self.key).transposed.key, self.layout, self.v_dim)
+        keys, values = back.grads
+        kv, k_rope = operators.kernel(op, KeysAndValues(keys, values, back.saved.sources))
         return {"kv": kv, "k_rope": k_rope}
 
 
 @dataclass(frozen=True)
-class _JoinKv(Op[_Split]):
+class SplitKvBackward(Op[KeysAndValues]):
     """From the gradients of key and value. `key` is the transposed rotation's."""
 
-    name = "mla_split_kv_backward"
+    name, takes = "mla_split_kv_backward", KeysAndValues
     key: str
     layout: str
     v_dim: int
 
-    def operands(self, tensors: Sequence[Any]) -> _Split:
-        return _Split(tensors[0], tensors[1], Sources.of(tensors[2:], self.key))
-
-    def outputs(self, given: _Split) -> list[torch.Tensor]:
+    def outputs(self, given: KeysAndValues) -> list[torch.Tensor]:
         keys, rotary_dim = given.keys, 2 * decode(self.key).pairs
         shared = _layouts.resized(keys.shape, self.layout, 1, rotary_dim)
         return [keys.new_empty(*keys.shape[:-1], keys.shape[-1] - rotary_dim + self.v_dim), keys.new_empty(shared)]
 
-    def kernel(self, plan: Plan, given: _Split, outs: Tensors) -> None:
+    def kernel(self, plan: Plan, given: KeysAndValues, outs: Tensors) -> None:
         from torch_rope._ops.mla_kv import kernel
 
         tensors = {"keys": given.keys, "values": given.values, "kv": outs[0], "k_rope": outs[1]}
-        kernel.launch(plan, given.sources, decode(self.key), self.layout, joins=True, **tensors)
+        kernel.launch(plan, given.sources, decode(self.key), self.layout, is_backward=True, **tensors)

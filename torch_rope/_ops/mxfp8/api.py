@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shared_specs import stored
 from shared_specs._ops import blocked_scales
 from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.mxfp8 import BLOCK
@@ -30,7 +31,7 @@ class Mxfp8(mxfp8_rules.Fields):
     _anchor: torch.Tensor | None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(mxfp8_rules.with_typed_scales(state, lambda scales: scales.view(torch.float8_e8m0fnu)))
+        vars(self).update(stored.with_typed_scales(state, lambda scales: scales.view(torch.float8_e8m0fnu)))
 
     def dequantize(self, which: str = "rowwise") -> torch.Tensor:
         """The values, in the dtype that they came from. Their gradient goes straight through the quantisation."""

@@ -14,8 +14,9 @@ from shared_specs import _layouts
 from shared_specs._ops import blocked_scales
 from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._rotation import Rotation
-from torch_rope._device import angles, gemm, indexing, intrinsics, quantize, tiling
-from torch_rope._device.indexing import Strided
+from torch_rope._device import angles, columns, gemm, indexing, intrinsics, quantize, rotate
+from torch_rope._device.angles import Angles, Turn
+from torch_rope._device.indexing import Strided, Tokens
 from torch_rope._device.quantize import BLOCK
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Tensors
@@ -46,24 +47,25 @@ class _Query:
     heads: int
     width: int
     ragged: bool  # whether the last tile reaches past the last head
-    form: tiling.Form
+    turn: Turn
     blocked: bool  # whether the scales are
 
 
 @triton.jit
-def _put(out: tl.tuple, tokens: tl.tuple, head: tl.tensor, first: tl.tensor, value: tl.tensor) -> None:
+def _put(out: tl.tuple, tokens: Tokens, head: tl.tensor, first: tl.tensor, value: tl.tensor) -> None:
     row = indexing.offsets(tokens, indexing.in_elements(out, out.outer), indexing.in_elements(out, out.inner))
     row += head.to(tl.int64) * indexing.in_elements(out, out.head)
-    tl.store(out.data + row[:, None] + (first + tl.arange(0, value.shape[1]))[None, :], value, tokens[2][:, None])
+    tl.store(out.data + row[:, None] + (first + tl.arange(0, value.shape[1]))[None, :], value, tokens.live[:, None])
 
 
 @triton.jit
-def _put_blocked(out: tl.tuple, tokens: tl.tuple, first: tl.tensor, scales: tl.tensor, ROWWISE: tl.constexpr) -> None:
+def _put_blocked(out: tl.tuple, tokens: Tokens, first: tl.tensor, scales: tl.tensor, ROWWISE: tl.constexpr) -> None:
     """`first` counts over all heads. Columnwise, the GEMM's matrix is the transpose of the query."""
     down = indexing.offsets(tokens, indexing.revealed(out.outer), indexing.revealed(out.inner))[:, None]
-    across, columns = (first + tl.arange(0, scales.shape[1]))[None, :], indexing.revealed(out.columns)
-    at = quantize.blocked_offset(down, across, columns) if ROWWISE else quantize.blocked_offset(across, down, columns)
-    tl.store(out.data + at, scales, tokens[2][:, None])
+    across = (first + tl.arange(0, scales.shape[1]))[None, :]
+    width = indexing.revealed(out.columns)
+    at = quantize.blocked_offset(down, across, width) if ROWWISE else quantize.blocked_offset(across, down, width)
+    tl.store(out.data + at, scales, tokens.live[:, None])
 
 
 @triton.jit
@@ -81,7 +83,7 @@ def _emit(value: tl.tensor, head: tl.tensor, chunk: tl.tensor, target: tl.tuple,
             _put(outs.rowwise_scales, tokens, head, chunk * (value.shape[1] // BLOCK), scales)
     if len(outs.columnwise) > 0:
         # The rows that pad x are zero, but infinite weights would make them NaN.
-        codes, scales = quantize.by_columns(tl.where(tokens[2][:, None], value, 0.0))
+        codes, scales = quantize.by_columns(tl.where(tokens.live[:, None], value, 0.0))
         _put(outs.columnwise, tokens, head, first, codes)
         if QUERY.blocked:
             _put_blocked(outs.columnwise_scales, groups, head * QUERY.width + first, scales, False)
@@ -90,20 +92,20 @@ def _emit(value: tl.tensor, head: tl.tensor, chunk: tl.tensor, target: tl.tuple,
 
 
 @triton.jit
-def _finish(value: tl.tensor, chunk: tl.tensor, factors: tl.tuple, target: tl.tuple, QUERY: tl.constexpr) -> None:
+def _finish(value: tl.tensor, chunk: tl.tensor, cos_sin: tl.tuple, target: tl.tuple, QUERY: tl.constexpr) -> None:
     """`chunk` is the number of the first chunk of `value`, counted over all heads."""
-    FORM: tl.constexpr = QUERY.form
-    CHUNK: tl.constexpr = 2 * FORM.pairs
+    TURN: tl.constexpr = QUERY.turn
+    CHUNK: tl.constexpr = 2 * TURN.pairs
     PER_HEAD: tl.constexpr = QUERY.width // CHUNK
     if value.shape[1] > CHUNK:
-        left, right = gemm.halves(value)
-        _finish(left, chunk, factors, target, QUERY)
-        _finish(right, chunk + left.shape[1] // CHUNK, factors, target, QUERY)
+        left, right = columns.halves(value)
+        _finish(left, chunk, cos_sin, target, QUERY)
+        _finish(right, chunk + left.shape[1] // CHUNK, cos_sin, target, QUERY)
     elif not QUERY.ragged or chunk < QUERY.heads * PER_HEAD:
         if chunk % PER_HEAD < PER_HEAD - 1:
             _emit(value, chunk // PER_HEAD, chunk % PER_HEAD, target, QUERY)
         else:
-            _emit(gemm.rotated(value, factors, FORM), chunk // PER_HEAD, chunk % PER_HEAD, target, QUERY)
+            _emit(rotate.rotate_columns(value, cos_sin, TURN), chunk // PER_HEAD, chunk % PER_HEAD, target, QUERY)
 
 
 @triton.jit
@@ -111,14 +113,14 @@ def _epilogue(
     tile: tl.tensor, run: tl.tensor, first: tl.tensor, column: tl.tensor, arguments: tl.tuple, QUERY: tl.constexpr
 ) -> None:
     outs, by, length, inner_size = arguments
-    FORM: tl.constexpr = QUERY.form
+    TURN: tl.constexpr = QUERY.turn
     ROWS: tl.constexpr = tile.shape[0]
     outer, inner, live = indexing.locate(run * length + first, (run + 1) * length, inner_size, ROWS)
-    at = outer.to(tl.int64), inner.to(tl.int64), live
+    at = Tokens(outer.to(tl.int64), inner.to(tl.int64), live)
     group = first // BLOCK + tl.arange(0, ROWS // BLOCK)
-    groups = run.to(tl.int64), group.to(tl.int64), group * BLOCK < length
-    chunk = column * (tile.shape[1] // (2 * FORM.pairs))
-    _finish(tile, chunk, angles.per_token(by, at, FORM), (outs, at, groups), QUERY)
+    groups = Tokens(run.to(tl.int64), group.to(tl.int64), group * BLOCK < length)
+    chunk = column * (tile.shape[1] // (2 * TURN.pairs))
+    _finish(tile, chunk, angles.per_token(by, at, TURN), (outs, at, groups), QUERY)
     tl.store(by.frequencies, 0, run < 0)  # Writes nothing, but keeps the epilogue from ending in a branch.
 
 
@@ -127,7 +129,7 @@ def rope_project_q(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     outs: tl.tuple,
-    by: tl.tuple,
+    by: Angles,
     runs: tl.int32,
     length: tl.int32,
     inner_size: tl.int32,
@@ -149,20 +151,21 @@ def launch(
     blocked: bool,
 ) -> None:
     """`which` is empty if the query is not quantised."""
-    tile, query, head_dim = gemm.Tile(), outs[0], layout.index("h")
+    tile = gemm.Tile()
+    query = outs[0]
+    head_dim = layout.index("h")
     # A columnwise block must not span two batch rows.
     product = gemm.Product(plan, x, weight, layout.replace("h", ""), tile, by_batch=which in ("columnwise", "both"))
     walk = indexing.Walk(query, layout, [dim + (dim >= head_dim) for dim in product.dims])
-    form = tiling.choose_form([query], layout, sources, rotation, tiling.Tuning())
-    form = dataclasses.replace(form, block_tokens=tile.rows)
+    by, turn = angles.arguments(plan, walk, sources, rotation).values()
     plan.launch(
         rope_project_q,
         product.programs,
         **product.arguments,
         outs=_quantised(walk, outs, which, blocked) if which else _Outs(*walk.over(query)),
-        by=angles.of(plan, walk, sources, rotation),
+        by=by,
         inner_size=walk.inner_size,
-        QUERY=_Query(query.shape[head_dim], query.shape[-1], len(weight) % tile.columns > 0, form, blocked),
+        QUERY=_Query(query.shape[head_dim], query.shape[-1], len(weight) % tile.columns > 0, turn, blocked),
     )
 
 
@@ -178,5 +181,5 @@ def _quantised(walk: indexing.Walk, outs: Tensors, which: str, blocked: bool) ->
 def _blocked(walk: indexing.Walk, scales: torch.Tensor, shape: torch.Size, axis: int) -> _Blocked:
     """`shape` is that of the codes, whose blocks run along `axis`."""
     tokens = torch.empty(mxfp8_rules.scales_shape(shape, axis)[:-2], device="meta")
-    _, columns = blocked_scales.grid(shape, _layouts.token_axis(walk.layout), axis)
-    return _Blocked(scales, *map(indexing.hidden, [*indexing.steps(tokens, walk.outer, walk.inner), columns]))
+    _, width = blocked_scales.grid(shape, _layouts.token_axis(walk.layout), axis)
+    return _Blocked(scales, *map(indexing.hidden, [*indexing.steps(tokens, walk.outer, walk.inner), width]))

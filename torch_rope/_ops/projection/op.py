@@ -1,8 +1,7 @@
 """MLA's query as an op. Its backward pass is a rotation and torch's own products."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,11 +10,12 @@ from shared_specs._backends import Obstacle
 from shared_specs._rotation import decode
 from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.anchor.op import Anchor, Single
+from torch_rope._ops.heads import packing
 from torch_rope._ops.mxfp8.op import Quantize
 from torch_rope._ops.rotate.op import Rotate, Rotated, rotation_obstacle, tables_need_gradients
 from torch_rope._runtime import backends, dispatch
 from torch_rope._runtime.launch import Plan
-from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 from torch_rope._runtime.sources import Sources
 
 _CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
@@ -29,12 +29,10 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class _Query(Op[Factors]):
+    takes = Factors
     key: str
     layout: str
     width: int
-
-    def operands(self, tensors: Sequence[Any]) -> Factors:
-        return Factors(tensors[0], tensors[1], Sources.of(tensors[2:], self.key))
 
     def _labels(self, given: Factors) -> Labels:
         dims, sources = _layouts.labels(self.layout), given.sources.labels(self.layout, self.key)
@@ -43,18 +41,14 @@ class _Query(Op[Factors]):
     def _shape(self, given: Factors) -> tuple[int, ...]:
         return _layouts.query_shape(given.x.shape, self.layout, given.weight.shape[0] // self.width, self.width)
 
-    def _rotate(self, given: Factors) -> Rotate:
-        return Rotate(self.key, self.layout, len(flatten(given.sources)))
-
     def _unfused(self, given: Factors, backend: str) -> torch.Tensor:
-        heads = given.weight.shape[0] // self.width
-        query = torch.nn.functional.linear(given.x, given.weight).unflatten(-1, (heads, self.width))
-        rotated = Rotated([query.movedim(-2, self.layout.index("h"))], given.sources)
-        return dispatch.run(self._rotate(given), rotated, backend)[0]
+        query = packing.as_heads(torch.nn.functional.linear(given.x, given.weight), self.width, self.layout)
+        rotated = Rotated([query], given.sources)
+        return dispatch.run(Rotate(self.key, self.layout), rotated, backend)[0]
 
     def _backward(self, back: Backward[Factors], backend: str) -> Gradients:
         x, weight, sources = back.saved
-        (grad,) = dispatch.run(self._rotate(back.saved).transposed(), Rotated(back.grads, sources), backend)
+        (grad,) = dispatch.run(Rotate(self.key, self.layout).transposed(), Rotated(back.grads, sources), backend)
         flat = grad.movedim(self.layout.index("h"), -2).flatten(-2)
         products = {"x": lambda: flat @ weight, "weight": lambda: flat.flatten(0, -2).T @ x.flatten(0, -2)}
         return {name: product() for name, product in products.items() if name in back.needed}

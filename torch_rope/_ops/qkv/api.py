@@ -5,18 +5,17 @@ from typing import Any
 
 import torch
 
+from shared_specs import _members
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
-from torch_rope._ops.qk_norm.api import rms_norm_apply
-from torch_rope._ops.qk_norm.op import without_gain
+from torch_rope._ops.heads.op import Unfinished
 from torch_rope._ops.qkv.op.project import Factors, Project
-from torch_rope._ops.qkv.op.split import Packed, Split
-from torch_rope._ops.rotate.api import apply
-from torch_rope._runtime import arguments, entry, repeats, sharding
+from torch_rope._ops.qkv.op.split import Split
+from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.op import flatten, is_tracked
 from torch_rope._runtime.repeats import repeatable
 
@@ -49,19 +48,18 @@ def split(
     Returns:
         q, k and v in `layout`. v is a view of `packed`.
     """
-    named, key = qkv_rules.norm_weights(norm), rotate_rules.rotation_key(spec, False)
-    arguments.check_tensors(packed=packed, **qk_norm_rules.present(named))
+    key = rotate_rules.rotation_key(spec, False)
+    arguments.check_tensors(packed=packed, **qk_norm_rules.present(qkv_rules.norm_weights(norm)))
     packing = qkv_rules.check_packed(packed, spec.rotary_dim, heads, kv_heads, order, layout)
-    members = qkv_rules.check_members(packed, packing, norm, layout)
-    sources, weights = arguments.sources(members, spec, positions, layout, near={"packed": packed}), [*named.values()]
-    options = None if norm is None else tuple(norm._options)
-    op = Split(key, layout, *packing, order == "grouped", options, without_gain(weights))
-    if op.splits_heads:
+    rotated = qkv_rules.check_members(packed, packing, norm, layout)
+    sources = arguments.sources(rotated, spec, positions, layout, near={"packed": packed})
+    members = packing.members(norm)
+    splits_heads = order == "grouped" and not _members.across_heads(members)
+    if splits_heads:
         sharding.require_whole_blocks("packed", packed, [packed.ndim - 1], packing.channels)
-    # Attention kernels need v's channels side by side.
-    q, k, v = entry.run(
-        op, Packed(packed if packed.stride(-1) == 1 else packed.contiguous(), weights, sources), backend
-    )
+    packed = packed if packed.stride(-1) == 1 else packed.contiguous()  # Attention needs v's channels side by side.
+    given = Unfinished(packed, _members.weights_of_attention(norm), sources)
+    q, k, v = _members.in_order(members, entry.run(Split(key, layout, members, splits_heads), given, backend))
     return q, k, v
 
 
@@ -90,32 +88,25 @@ def project(
         bias: Likewise, or None. Weights and biases have the dtype of `x`.
             Autocast treats all three as it does in `F.linear`.
     """
-    (weights, biases), gains = qkv_rules.factors_by_name(weight, bias), qkv_rules.norm_weights(norm)
-    arguments.check_tensors(x=x, **weights, **qk_norm_rules.present({**biases, **gains}))
+    weights, biases = qkv_rules.factors_by_name(weight, bias)
+    arguments.check_tensors(x=x, **weights, **qk_norm_rules.present(biases | qkv_rules.norm_weights(norm)))
     x = arguments.as_for_linear(x)
     weights, biases = [{name: arguments.as_for_linear(each[name]) for name in each} for each in (weights, biases)]
     key = rotate_rules.rotation_key(spec, False)
     product, packing = qkv_rules.check_factors(x, weights, biases, spec.rotary_dim, heads, kv_heads, order, layout)
-    sources = arguments.sources(
-        qkv_rules.check_members(product, packing, norm, layout), spec, positions, layout, near={"x": x}
-    )
-    given = Factors(
-        x, [*weights.values()], _all_or_none([*biases.values()], [*weights.values()]), [*gains.values()], sources
-    )
-    settings = (
-        key,
-        layout,
-        *packing,
-        order == "grouped",
-        None if norm is None else tuple(norm._options),
-        without_gain(given.gain),
-    )
-    op = Project(*settings, len(weights), len(given.bias) > 0, norm is not None and is_tracked(flatten(given)))
-    for name, each in weights.items() if op.splits_heads else ():
-        sharding.require_whole_blocks(name, each, [0], packing.channels if op.grouped else packing.width)
-    if repeats.is_learning() and not op.uses_kernel(given, backend):
-        repeats.next_time(_in_steps)
-    q, k, v = entry.run(op, given, backend)[:3]
+    rotated = qkv_rules.check_members(product, packing, norm, layout)
+    sources = arguments.sources(rotated, spec, positions, layout, near={"x": x})
+    matrices = [*weights.values()]
+    gains = _members.weights_of_attention(norm)
+    given = Factors(x, matrices, _all_or_none([*biases.values()], matrices), gains, sources)
+
+    is_packed = len(weights) == 1
+    members = packing.members(norm) if is_packed else qkv_rules.unpacked_members(packing.members(norm))
+    splits_heads = (order == "grouped" or not is_packed) and not _members.across_heads(members)
+    for name, each in weights.items() if splits_heads else ():
+        sharding.require_whole_blocks(name, each, [0], packing.channels if is_packed else packing.width)
+    keeps = any(member.needs_source for member in members) and is_tracked(flatten(given))
+    q, k, v = entry.run(Project(key, layout, members, splits_heads, keeps), given, backend)[:3]
     return q, k, v
 
 
@@ -125,19 +116,3 @@ def _all_or_none(biases: Sequence[torch.Tensor | None], weights: Sequence[torch.
     return [
         torch.zeros_like(weight[:, 0]) if bias is None else bias for bias, weight in zip(biases, weights, strict=True)
     ]
-
-
-def _in_steps(
-    x: torch.Tensor, weight: Any, spec: Any, positions: Any = None, *, bias: Any = None, **options: Any
-) -> Any:
-    """`project`, for arguments that have passed its checks. Few tokens take this way, so the host's time matters."""
-    if isinstance(weight, torch.Tensor):
-        return split(torch.nn.functional.linear(x, weight, bias), spec, positions, **options)
-    products = [torch.nn.functional.linear(x, *each) for each in zip(weight, bias or [None] * 3, strict=True)]
-    layout, norm, backend = options.get("layout", "bshd"), options.get("norm"), options.get("backend", "auto")
-    width = len(weight[0]) // options["heads"]
-    q, k, v = [each.unflatten(-1, (-1, width)).movedim(-2, layout.index("h")) for each in products]
-    if norm is None:
-        return *apply((q, k), spec, positions, layout=layout, backend=backend), v
-    gains = norm.q_weight, norm.k_weight
-    return *rms_norm_apply((q, k), gains, spec, positions, layout=layout, backend=backend, **norm._options._asdict()), v

@@ -1,6 +1,7 @@
-"""The QKV product, with the bias, the norm and the rotation as its epilogue.
+"""The QKV product, with the bias and each member's steps as its epilogue.
 
-A tile holds whole heads. The branch that lets v pass must end before a head's store, or that overlaps with nothing.
+A tile holds whole heads, so their member is known only at run time. A branch on it must end before a head's store, or
+that overlaps with nothing.
 """
 
 import dataclasses
@@ -13,36 +14,45 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
-from shared_specs._ops.qkv import Packing
-from shared_specs._qk_norm import Options
+from shared_specs._ops import qkv as qkv_rules
 from shared_specs._rotation import Rotation
-from torch_rope._device import angles, gemm, indexing, intrinsics, rms_norm, tiling
+from torch_rope._device import angles, columns, gemm, indexing, intrinsics, steps, tiling
+from torch_rope._device.angles import Angles, Turn
+from torch_rope._device.indexing import Tokens
 from torch_rope._runtime.launch import Described, Plan
-from torch_rope._runtime.op import Tensors
+from torch_rope._runtime.op import Tensors, mapped
 
 _TILE = gemm.Tile(gemm_rules.ROWS, gemm_rules.COLUMNS, stages=4, band=8)
 _STORED = tl.constexpr(64)  # columns at once, through shared memory
 
 
 @dataclasses.dataclass(frozen=True)
-class _Heads:
-    """Those of the product's columns. Three weights count as one group, each padded to whole tiles."""
+class _Branch:
+    """The members from `first` to before `end`, which take the same steps with weights of one dtype."""
 
-    queries: int
-    keys: int
+    first: int
+    end: int
+    tile: tiling.Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class _Heads:
+    """Those of the product's columns. Several weights count as one group, each padded to whole tiles."""
+
+    members: Members
     width: int
-    bias_lengths: tuple[int, ...]
-    eps: float | None  # None without a norm
-    zero_centered: bool
-    form: tiling.Form
+    branches: tuple[_Branch, ...]
+    bias_lengths: tuple[int, ...]  # for each member
+    turn: Turn
 
 
 @triton.jit
-def _choose(options: tl.tuple, member: tl.tensor) -> tl.tensor:
-    """The option of q, k or v. The last serves for any that has none."""
-    chosen = options[0]
-    for at in tl.static_range(1, len(options)):
+def _choose(options: tl.tuple, member: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+    """The option of a member that is from `FIRST` to before `END`."""
+    chosen = options[FIRST]
+    for at in tl.static_range(FIRST + 1, END):
         if member >= at:
             chosen = options[at]
     return chosen
@@ -51,7 +61,7 @@ def _choose(options: tl.tuple, member: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store(out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, value: tl.tensor) -> None:
     if value.shape[1] > _STORED:
-        left, right = gemm.halves(value)
+        left, right = columns.halves(value)
         _store(out, row, column, left)
         _store(out, row, column + left.shape[1], right)
     else:
@@ -59,80 +69,74 @@ def _store(out: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, value: 
 
 
 @triton.jit
-def _rotated(head: tl.tensor, factors: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
-    if head.shape[1] == 2 * FORM.pairs:
-        head = gemm.rotated(head, factors, FORM)
-    else:
-        left, right = gemm.halves(head)
-        if FORM.tiles[0].start == 0:
-            head = gemm.joined(_rotated(left, factors, FORM), right)
-        else:
-            head = gemm.joined(left, _rotated(right, factors, FORM))
-    return head
+def _owner(head: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """The member of one of the product's heads, its number among that member's, and the length of its bias."""
+    group, within = head // HEADS.members[0].window.total, head % HEADS.members[0].window.total
+    member, own, bias_length = 0, 0, 0
+    for at in tl.static_range(len(HEADS.members)):
+        is_reached = at == 0 or within >= HEADS.members[at].window.first
+        member = tl.where(is_reached, at, member)
+        own = tl.where(is_reached, group * HEADS.members[at].window.size + within - HEADS.members[at].window.first, own)
+        bias_length = tl.where(is_reached, HEADS.bias_lengths[at], bias_length)
+    return member, own, bias_length
 
 
 @triton.jit
-def _weight(given: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    if given is None:
-        gain = tl.full([HEADS.width], 1, tl.float32)
-    else:
-        gain = tl.load(given + tl.arange(0, HEADS.width)).to(tl.float32)
-        gain = gain + 1 if HEADS.zero_centered else gain
-    return gain
-
-
-@triton.jit
-def _gain(gains: tl.tuple, member: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    """That of q or of k. Choosing the address halves the loads."""
-    if gains[0] is not None and gains[1] is not None and gains[0].dtype == gains[1].dtype:
-        gain = _weight(_choose(gains, member), HEADS)
-    else:
-        gain = tl.where(member == 0, _weight(gains[0], HEADS), _weight(gains[1], HEADS))
-    return gain[None, :]
+def _through_steps(
+    value: tl.tensor,
+    member: tl.tensor,
+    place: tl.tuple,
+    cos_sin: tl.tuple,
+    given: tl.tuple,
+    AT: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> tl.tensor:
+    BRANCH: tl.constexpr = HEADS.branches[AT]
+    TILE: tl.constexpr = BRANCH.tile
+    TURN: tl.constexpr = HEADS.turn
+    _, raws, _, gains = given
+    row, column = place
+    if member >= BRANCH.first and member < BRANCH.end:
+        gain: tl.tuple = []
+        if gains[BRANCH.first] is not None:  # It arrives while the rest goes on.
+            channels = _choose(gains, member, BRANCH.first, BRANCH.end) + tl.arange(0, HEADS.width)
+            gain = [tl.load(channels).to(tl.float32)[None, :]]
+        if raws[BRANCH.first] is not None:
+            _store(_choose(raws, member, BRANCH.first, BRANCH.end), row, column, value)
+        value = steps.forward([value], gain, cos_sin, None, TILE, TURN)[0]
+    return value
 
 
 @triton.jit
 def _finish(
-    value: tl.tensor, head: tl.tensor, row: tl.tensor, factors: tl.tuple, given: tl.tuple, HEADS: tl.constexpr
+    value: tl.tensor, head: tl.tensor, row: tl.tensor, cos_sin: tl.tuple, given: tl.tuple, HEADS: tl.constexpr
 ) -> None:
     """`head` is the number of the first head of `value`, among the product's."""
     if value.shape[1] > HEADS.width:
-        left, right = gemm.halves(value)
-        _finish(left, head, row, factors, given, HEADS)
-        _finish(right, head + left.shape[1] // HEADS.width, row, factors, given, HEADS)
+        left, right = columns.halves(value)
+        _finish(left, head, row, cos_sin, given, HEADS)
+        _finish(right, head + left.shape[1] // HEADS.width, row, cos_sin, given, HEADS)
     else:
-        FORM: tl.constexpr = HEADS.form
-        outs, raws, biases, gains = given
-        group, within = head // (HEADS.queries + 2 * HEADS.keys), head % (HEADS.queries + 2 * HEADS.keys)
-        member = (within >= HEADS.queries).to(tl.int32) + (within >= HEADS.queries + HEADS.keys)
-        own = tl.where(
-            member == 0, group * HEADS.queries + within, group * HEADS.keys + (within - HEADS.queries) % HEADS.keys
-        )
+        outs, _, biases, _ = given
+        member, own, bias_length = _owner(head, HEADS)
         if len(biases) > 0:
             channel = (head if len(biases) == 1 else own) * HEADS.width + tl.arange(0, HEADS.width)
-            length = tl.where(member == 0, HEADS.bias_lengths[0], HEADS.bias_lengths[len(biases) - 1])
-            value += tl.load(_choose(biases, member) + channel, channel < length, other=0).to(tl.float32)[None, :]
-        if member < 2:
-            if HEADS.eps is not None:
-                gain = _gain(gains, member, HEADS)  # It arrives while the rest goes on.
-            if len(raws) > 0:
-                _store(_choose(raws, member), row, own * HEADS.width, value)
-            if HEADS.eps is not None:
-                scale = rms_norm.inverse_root(tl.sum(value * value, 1) * (1.0 / HEADS.width), HEADS.eps)
-                value = value * scale[:, None] * gain
-            value = _rotated(value, factors, FORM)
-        _store(_choose(outs, member), row, own * HEADS.width, value)
+            bias = tl.load(_choose(biases, member, 0, len(biases)) + channel, channel < bias_length, other=0)
+            value += bias.to(tl.float32)[None, :]
+        for at in tl.static_range(len(HEADS.branches)):
+            value = _through_steps(value, member, (row, own * HEADS.width), cos_sin, given, at, HEADS)
+        _store(_choose(outs, member, 0, len(outs)), row, own * HEADS.width, value)
 
 
 @triton.jit
 def _epilogue(
     tile: tl.tensor, run: tl.tensor, first: tl.tensor, column: tl.tensor, arguments: tl.tuple, HEADS: tl.constexpr
 ) -> None:
-    FORM: tl.constexpr = HEADS.form
+    TURN: tl.constexpr = HEADS.turn
     given, by, length, inner_size = arguments
     outer, inner, live = indexing.locate(first, length, inner_size, tile.shape[0])
-    factors = angles.per_token(by, (outer.to(tl.int64), inner.to(tl.int64), live), FORM)
-    _finish(tile, column * (tile.shape[1] // HEADS.width), first, factors, given, HEADS)
+    cos_sin = angles.per_token(by, Tokens(outer.to(tl.int64), inner.to(tl.int64), live), TURN)
+    _finish(tile, column * (tile.shape[1] // HEADS.width), first, cos_sin, given, HEADS)
 
 
 @triton.jit(do_not_specialize=["length", "inner_size"])
@@ -146,9 +150,10 @@ def rope_project_qkv(
     v: tl.tensor_descriptor,
     raw_q: tl.tensor_descriptor,
     raw_k: tl.tensor_descriptor,
+    raw_v: tl.tensor_descriptor,
     biases: tl.tuple,
     gains: tl.tuple,
-    by: tl.tuple,
+    by: Angles,
     runs: tl.int32,
     length: tl.int32,
     inner_size: tl.int32,
@@ -156,41 +161,54 @@ def rope_project_qkv(
     HEADS: tl.constexpr,
 ) -> None:
     """Triton takes no descriptors inside a tuple. Those that a call lacks are None."""
-    given = (q, k, v), () if raw_q is None else (raw_q, raw_k), biases, gains
+    given = (q, k, v), (raw_q, raw_k, raw_v), biases, gains
     weights = weight if k_weight is None else (weight, k_weight, v_weight)
     gemm.product(x, weights, runs, length, SHAPE, _epilogue, (given, by, length, inner_size), HEADS)
 
 
 def launch(
-    plan: Plan, given: Any, outs: Tensors, packing: Packing, rotation: Rotation, layout: str, norm: Options | None
+    plan: Plan, members: Members, given: Any, outs: Tensors, raws: Sequence[Any], rotation: Rotation, layout: str
 ) -> None:
-    """`given` holds the operands of `Project`. `outs` is q, k and v, and perhaps q and k from before the norm."""
-    tile, x = _TILE, plan.contiguous(given.x).flatten(0, -2)
-    product, walk = gemm.Product(plan, x, given.weight, "td", tile, by_batch=False), indexing.Walk(outs[0], layout)
-    form = tiling.choose_form(outs[:1], layout, given.sources, rotation, tiling.Tuning())
-    queries, keys, width = packing
+    """`given` holds the operands of `Project`. `raws` has a place, or None, for each member before its steps."""
+    x = plan.contiguous(given.x).flatten(0, -2)
+    product = gemm.Product(plan, x, given.weight, "td", _TILE, by_batch=False)
+    walk = indexing.Walk(outs[0], layout)
+    width = outs[0].shape[-1]
     if not len(x):
         return
-    if len(given.weight) == 3:
-        queries, keys = (triton.cdiv(count * width, tile.columns) * tile.columns // width for count in (queries, keys))
+    if len(given.weight) > 1:
+        counts = [triton.cdiv(len(each), _TILE.columns) * _TILE.columns // width for each in given.weight]
+        members = qkv_rules.packed_members(members, counts, width)
 
     def stored(out: torch.Tensor) -> Described:
         rows = out.movedim(layout.index("h"), -2).view(len(x), -1)
-        return Described(rows, lambda it: TensorDescriptor.from_tensor(it, [tile.rows, _STORED.value]))
+        return Described(rows, lambda it: TensorDescriptor.from_tensor(it, [_TILE.rows, _STORED.value]))
 
     def named(names: str, values: Sequence[Any]) -> dict[str, Any]:
         return dict(itertools.zip_longest(names.split(), values))
 
-    eps, zero_centered = (norm.eps, norm.zero_centered) if norm else (None, False)
-    form = dataclasses.replace(form, block_tokens=tile.rows)
+    by, turn = angles.arguments(plan, walk, given.sources, rotation).values()
+    lengths = [len(bias) for bias in given.bias] or [0]
+    bias_lengths = tuple(lengths * (len(members) // len(lengths)))
     plan.launch(
         rope_project_qkv,
         product.programs,
         **product.arguments | named("weight k_weight v_weight", product.weights),
-        **named("q k v raw_q raw_k", list(map(stored, outs))),
-        biases=tuple(map(plan.contiguous, given.bias)),
-        gains=tuple(None if gain is None else plan.contiguous(gain) for gain in given.gain),
-        by=angles.of(plan, walk, given.sources, rotation),
+        **named("q k v raw_q raw_k raw_v", mapped(stored, [*outs, *raws])),
+        biases=mapped(plan.contiguous, given.bias),
+        gains=mapped(plan.contiguous, given.gain),
+        by=by,
         inner_size=walk.inner_size,
-        HEADS=_Heads(queries, keys, width, tuple(map(len, given.bias)), eps, zero_centered, form),
+        HEADS=_Heads(members, width, _branches(members, given.gain, width), bias_lengths, turn),
     )
+
+
+def _branches(members: Members, gains: Sequence[Any], width: int) -> tuple[_Branch, ...]:
+    kinds = [(member.steps, getattr(gain, "dtype", None)) for member, gain in zip(members, gains, strict=True)]
+    branches, first = [], 0
+    for (member, _), alike in itertools.groupby(kinds):
+        end = first + len(list(alike))
+        if member.has_steps:
+            branches.append(_Branch(first, end, tiling.Tile(member, heads=1, width=width, in_one_part=True)))
+        first = end
+    return tuple(branches)

@@ -13,7 +13,6 @@ from shared_specs._tables import Tables
 from shared_specs._values import choice, flag
 from torch_rope._ops.rotate.op import Rotate, Rotated, RotateInPlace
 from torch_rope._runtime import arguments, backends, entry
-from torch_rope._runtime.op import flatten
 from torch_rope._runtime.repeats import repeatable
 
 _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
@@ -49,7 +48,7 @@ def apply(
     """
     key, xs = rotate_rules.rotation_key(spec, inverse), arguments.members(x)
     given = Rotated([*xs.values()], arguments.sources(xs, spec, positions, layout))
-    op = (RotateInPlace if flag("inplace", inplace) else Rotate)(key, layout, len(flatten(given.sources)))
+    op = (RotateInPlace if flag("inplace", inplace) else Rotate)(key, layout)
     outs = entry.run(op, given, backend)
     return x if inplace else cast(_Tensors, _checks.repack(x, outs))
 
@@ -116,5 +115,5 @@ def explain(
     key, xs = rotate_rules.rotation_key(spec, False), arguments.members(x)
     given = Rotated([*xs.values()], arguments.checked_sources(xs, spec, positions, layout, xs, "positions"))
     named = choice("backend", backend, backends.BACKENDS) == backends.KERNEL
-    obstacle = backends.device_obstacle(given.x[0].device, named) or Rotate(key, layout, 0).obstacle(given)
+    obstacle = backends.device_obstacle(given.x[0].device, named) or Rotate(key, layout).obstacle(given)
     return choose(backend, backends.KERNEL, backends.PORTABLE, obstacle)

@@ -1,19 +1,20 @@
 """The rotation. It is linear, so its backward pass is another rotation and no activation is saved."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from shared_specs import _layouts
 from shared_specs._backends import Obstacle
 from shared_specs._rotation import decode
-from torch_rope._ops.rotate import config, portable
+from torch_rope._ops.rotate import portable
 from torch_rope._runtime import compat, dispatch, mutation, operators
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Labels, Op, Tensors, flatten, is_tracked
 from torch_rope._runtime.sources import Sources
+
+_MAX_ROTARY_DIM = 32768  # A block holds all the pairs of its heads in registers.
 
 
 class Rotated(NamedTuple):
@@ -25,8 +26,8 @@ def rotation_obstacle(xs: Tensors, sources: Sources, key: str) -> Obstacle | Non
     """For every kernel that rotates."""
     if torch.float64 in [x.dtype for x in xs]:
         return Obstacle("the kernel does not compute in float64")
-    if 2 * decode(key).pairs > config.MAX_ROTARY_DIM:
-        return Obstacle(f"the kernel takes a rotary_dim of at most {config.MAX_ROTARY_DIM}")
+    if 2 * decode(key).pairs > _MAX_ROTARY_DIM:
+        return Obstacle(f"the kernel takes a rotary_dim of at most {_MAX_ROTARY_DIM}")
     if tables_need_gradients(sources):
         return Obstacle("the kernel cannot differentiate a table, which requires grad or is under a transform")
     return None
@@ -40,14 +41,11 @@ def tables_need_gradients(sources: Sources) -> bool:
 
 @dataclass(frozen=True)
 class Rotate(Op[Rotated]):
-    name, linear, saves = "rotate", True, ("sources",)
+    name, takes = "rotate", Rotated
+    linear = True
+    saves = ("sources",)
     key: str
     layout: str
-    source_count: int
-
-    def operands(self, tensors: Sequence[Any]) -> Rotated:
-        count = len(tensors) - self.source_count
-        return Rotated(tensors[:count], Sources.of(tensors[count:], self.key))
 
     def labels(self, given: Rotated) -> Labels:
         dims = _layouts.labels(self.layout).replace("h", "*")
@@ -68,7 +66,7 @@ class Rotate(Op[Rotated]):
         kernel.launch(plan, given.x, outs, given.sources, decode(self.key), self.layout)
 
     def transposed(self) -> "Rotate":
-        return Rotate(decode(self.key).transposed.key, self.layout, self.source_count)
+        return Rotate(decode(self.key).transposed.key, self.layout)
 
     def vmap(self, size: int, given: Rotated, dims: Rotated) -> Tensors:
         """Folds the mapped dimension into the tokens. Under a transform, tables take the portable backend."""
@@ -76,35 +74,26 @@ class Rotate(Op[Rotated]):
             x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
             for x, dim in zip(flatten(given), (*dims.x, dims.sources.positions), strict=True)
         )
-        has_axes, head_dim = bool(decode(self.key).axes), self.layout.index("h") + 1
-        positions = torch.vmap(lambda one: _layouts.align_positions(one, self.layout, has_axes))(positions).movedim(
-            1, 0
-        )
+        has_axes = bool(decode(self.key).axes)
+        head_dim = self.layout.index("h") + 1
+        align = torch.vmap(lambda one: _layouts.align_positions(one, self.layout, has_axes), out_dims=1)
+        positions = align(positions)
         xs = [x.movedim(head_dim, -2) for x in xs]
         positions = positions.squeeze(head_dim + 1).expand(-1, *xs[0].shape[:-2]).flatten(1).squeeze(0)
         flat = Rotated([x.flatten(0, -3) for x in xs], Sources(positions=positions))
-        outs = operators.kernel(Rotate(self.key, "thd", 1), flat)
+        outs = operators.kernel(Rotate(self.key, "thd"), flat)
         return [out.reshape(x.shape).movedim(-2, head_dim) for out, x in zip(outs, xs, strict=True)]
-
-    def operator(self, tensors: Tensors) -> Tensors:
-        given = self.operands(tensors)
-        return torch.ops.rope_kernels.rotate(list(given.x), flatten(given.sources), self.key, self.layout)
-
-
-operators.define(
-    "rotate(Tensor[] xs, Tensor[] sources, str key, str layout) -> Tensor[]",
-    lambda xs, sources, key, layout: (Rotate(key, layout, len(sources)), [*xs, *sources]),
-)
 
 
 class RotateInPlace(Rotate):
     """Writes the rotated channels, and touches no others."""
 
-    name, overwrites = "rotate_", ("x",)
+    name = "rotate_"
+    overwrites = ("x",)
 
     def fallback(self, given: Rotated, backend: str) -> Tensors:
         rotation = decode(self.key)
-        op = Rotate(self.key, self.layout, self.source_count)
+        op = Rotate(self.key, self.layout)
         inner = targets = [x.narrow(-1, rotation.start(x.shape[-1]), 2 * rotation.pairs) for x in given.x]
         if tables_need_gradients(given.sources):
             inner = [x.clone() for x in inner]  # Those gradients need the values that are about to be overwritten.

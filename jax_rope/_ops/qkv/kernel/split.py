@@ -1,4 +1,4 @@
-"""One launch each way between a packed QKV and its members: the norm's or the rotation's jobs, and a copy of v."""
+"""One launch each way between a packed array and its members, with a job for each."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import jax
 
 from jax_rope._device import copying, jobs
 from jax_rope._device.angles import Angles
-from jax_rope._device.tiling import Tiling, Tuning, choose_tiling, whole_tokens
-from jax_rope._ops.qk_norm.kernel import Member
+from jax_rope._device.jobs import Job
+from jax_rope._device.tiling import Tuning, choose_tiling, whole_tokens
+from jax_rope._ops.heads.kernel import Passes
 from jax_rope._ops.rotate import kernel as rotate
 from jax_rope._runtime.slices import Heads, Sliced
-from shared_specs._ops.qkv import Packing
-from shared_specs._qk_norm import Options
+from shared_specs import _members
+from shared_specs._members import Member, Members
 
 COPY = Tuning(block_bytes=8192)
 
@@ -21,54 +22,48 @@ def _heads(grouped: jax.Array) -> jax.Array:
     return jax.lax.collapse(grouped, -3, -1)
 
 
-def _value_tiling(v: Heads, angles: Angles, packing: Packing, norm: Options | None) -> Tiling:
-    """Its dimensions are merged as those of q and k are, so that all can write to one array."""
-    if norm and norm.across_heads:
-        return whole_tokens(v.shape, angles.sources.token_shape, len(v.shape) - 2)
-    return choose_tiling(v.shape, angles.sources.token_shape, v.dtype.itemsize, False, COPY, packing.windows[2])
+def _copy(member: Member, x: Heads, angles: Angles, members: Members, interpret: bool) -> Job:
+    """Its dimensions are merged as those of the other `members` are, so that all can write to one array."""
+    tokens = angles.sources.token_shape
+    if _members.across_heads(members):
+        return copying.job(x, whole_tokens(x.shape, tokens, len(x.shape) - 2), interpret)
+    return copying.job(x, choose_tiling(x.shape, tokens, x.dtype.itemsize, False, COPY, member.window), interpret)
 
 
-def split(
-    packed: jax.Array,
-    weights: Sequence[Any],
-    angles: Angles,
-    layout: str,
-    packing: Packing,
-    norm: Options | None,
-    interpret: bool,
+def forward(
+    members: Members, packed: jax.Array, weights: Sequence[Any], angles: Angles, layout: str, interpret: bool
 ) -> list[jax.Array]:
-    q, k, v = (Sliced(_heads(packed), window) for window in packing.windows)
-    work = [
-        Member(x, weight, angles, layout, norm, interpret).forward() if norm else rotate.job(x, angles, interpret)
-        for x, weight in zip((q, k), weights, strict=True)
-    ]
-    work.append(copying.job(v, _value_tiling(v, angles, packing, norm), interpret))
-    outs = jobs.run("rope_split_qkv", work, True, interpret)
-    return [out.reshape(*packed.shape[:-2], count, -1) for count, (out,) in zip(packing.counts, outs, strict=True)]
+    def job(member: Any, weight: Any) -> Job:
+        x = Sliced(_heads(packed), member.window)
+        if not member.at_most_rotates:
+            return Passes(member, x, weight, angles, layout, interpret, backward=False).forward()
+        return rotate.job(x, angles, interpret) if member.rotates else _copy(member, x, angles, members, interpret)
+
+    outs = jobs.run("rope_split_qkv", list(map(job, members, weights)), True, interpret)
+    return [out.reshape(*packed.shape[:-2], -1, packed.shape[-1]) for (out,) in outs]
 
 
-def join(
+def backward(
+    members: Sequence[Any],
     grads: Sequence[jax.Array],
     packed: Any,
     weights: Sequence[Any],
     angles: Angles,
     layout: str,
-    packing: Packing,
-    norm: Options | None,
     interpret: bool,
 ) -> tuple[jax.Array, tuple[Any, ...]]:
     """`angles` are transposed."""
-    (*rotated, v), windows, members = map(_heads, grads), packing.windows, []
-    if norm:
-        xs = [Sliced(_heads(packed), window) for window in windows[:2]]
-        members = [
-            Member(*each, angles, layout, norm, interpret, backward=True) for each in zip(xs, weights, strict=True)
-        ]
-        work = list(map(Member.backward, members, rotated))
-    else:
-        work = [rotate.job(grad, angles, interpret, window) for grad, window in zip(rotated, windows, strict=False)]
-    work.append(copying.job(v, _value_tiling(v, angles, packing, norm), interpret))
-    # The norm's programs are long. If the copy's come last, they fill the GPU as those end.
-    outs = jobs.run("rope_join_qkv", work, norm is None, interpret, windows)
-    weight_grads = tuple(member.weight_gradient(*out[1:]) for member, out in zip(members, outs, strict=False))
-    return outs[0][0].reshape(*grads[0].shape[:-2], -1, packing.width), weight_grads or (None, None)
+    work, passes = [], {}
+    for at, (member, grad) in enumerate(zip(members, map(_heads, grads), strict=True)):
+        if not member.at_most_rotates:
+            x = Sliced(_heads(packed), member.window)
+            passes[at] = Passes(member, x, weights[at], angles, layout, interpret, backward=True)
+            work.append(passes[at].backward(grad))
+        elif member.rotates:
+            work.append(rotate.job(grad, angles, interpret, member.window))
+        else:
+            work.append(_copy(member, grad, angles, tuple(members), interpret))
+    # The programs of `Passes` are long. If v's copies follow them, they fill the GPU as those end.
+    outs = jobs.run("rope_split_qkv_backward", work, not passes, interpret, [member.window for member in members])
+    weight_grads = [passes[at].weight_gradient(*out[1:]) if at in passes else None for at, out in enumerate(outs)]
+    return outs[0][0].reshape(*grads[0].shape[:-2], -1, grads[0].shape[-1]), tuple(weight_grads)

@@ -1,4 +1,4 @@
-"""The QKV product and its split as one Op. It has no derivative of its own: `steps` lends it that of the two steps."""
+"""The QKV product and its split as one Op. It has no derivative of its own: `choice` lends it that of those two."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,9 +12,8 @@ from jax_rope._runtime import backends
 from jax_rope._runtime.op import Labels, Op
 from jax_rope._runtime.sources import Sources
 from shared_specs._backends import Obstacle
+from shared_specs._members import Members
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._ops.qkv import Packing
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import Rotation
 
 
@@ -34,45 +33,42 @@ def multiplied(given: Factors) -> list[jax.Array]:
 
 @dataclass(frozen=True)
 class Project(Op):
-    """Its results are those of `Split`, and if it `keeps` them the products that hold q and k. Their v is undefined."""
+    """Its results are those of `Split`, and then the products that are `kept`."""
 
     rotation: Rotation
     layout: str  # with the heads last
-    packing: Packing
-    norm: Options | None
+    members: Members
     keeps: bool = False
 
+    def kept(self, given: Factors) -> list[int]:
+        """The weights whose products a backward pass will need. Members that need none are undefined in them."""
+        needed = [at for at, member in enumerate(self.members) if self.keeps and member.needs_source]
+        return [0] if needed and len(given.weights) == 1 else needed
+
     def portable(self, given: Factors) -> list[jax.Array]:
-        found, split = multiplied(given), Split(self.rotation, self.layout, self.packing, self.norm)
-        return [
-            *split.portable(Packed(jnp.concatenate(found, -2), given.gains, given.sources)),
-            *found[: 2 * self.keeps],
-        ]
+        products = multiplied(given)
+        packed = Packed(jnp.concatenate(products, -2), given.gains, given.sources)
+        outs = Split(self.rotation, self.layout, self.members).portable(packed)
+        return outs + [products[at] for at in self.kept(given)]
 
     def kernel(self, given: Factors, interpret: bool) -> list[jax.Array]:
         from jax_rope._ops.qkv.kernel import project as kernel
 
-        angles = Angles.of(self.rotation, given.sources)
-        outs = kernel.project(
-            given.x, given.weights, given.biases, given.gains, angles, self.packing, self.norm, self.keeps, interpret
-        )
+        outs = kernel.project(self.members, given, Angles.of(self.rotation, given.sources), self.kept(given), interpret)
         return [out.reshape(like.shape) for out, like in zip(outs, jax.eval_shape(self.portable, given), strict=True)]
 
     def obstacle(self, given: Any) -> Obstacle | None:
         if self.rotation.pairing == "half_to_adjacent":
             return Obstacle("the fused projection does not take pairing='half_to_adjacent'", expected=True)
-        across_heads = self.norm is not None and self.norm.across_heads
-        return (
-            qkv_rules.fusion_obstacle(given.x, self.packing.width, self.rotation, across_heads)
-            or backends.wgmma_obstacle()
-        )
+        return qkv_rules.fusion_obstacle(given.x, self.members, self.rotation) or backends.wgmma_obstacle()
 
     def labels(self, given: Factors) -> Labels:
-        dims, count = self.layout.replace("d", ".."), len(given.weights)
-        labels: dict[str, Any] = {
+        dims = self.layout.replace("d", "..")
+        labels = {
             "x": self.layout.replace("hd", "."),
-            "weights": ["h..."] * count,
-            "biases": ["h.."] * count,
+            "weights": ["h..."] * len(given.weights),
+            "biases": ["h.."] * len(given.weights),
+            "gains": ["."] * len(self.members),
+            "sources": given.sources.labels(dims),
         }
-        labels |= {"gains": [".", "."], "sources": given.sources.labels(dims)}
-        return labels, [dims] * (3 + min(count, 2) * self.keeps)
+        return labels, [dims] * (len(self.members) + len(self.kept(given)))

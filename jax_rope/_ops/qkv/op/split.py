@@ -1,5 +1,6 @@
 """The split of a packed QKV, and its backward pass. Arrays end in `[groups, a group's heads, width]`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,16 +9,16 @@ import jax.numpy as jnp
 
 from jax_rope._device.angles import Angles
 from jax_rope._device.reduce import widened
-from jax_rope._ops.qk_norm.op import Norm, Unnormalised, narrowed
+from jax_rope._ops.heads.op import narrowed
+from jax_rope._ops.heads.portable import finish
 from jax_rope._ops.rotate.op import head_obstacle
-from jax_rope._ops.rotate.portable import rotate_differentiably
 from jax_rope._runtime import dispatch
 from jax_rope._runtime.op import Gradients, Labels, Op
 from jax_rope._runtime.sources import Sources
+from shared_specs import _members
 from shared_specs._backends import Obstacle
+from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops.qkv import Packing
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import Rotation
 
 
@@ -29,71 +30,81 @@ class Packed(NamedTuple):
 
 class _WithGradients(NamedTuple):
     grads: tuple[jax.Array, ...]
-    packed: Any  # None without a norm
+    packed: Any  # None if no member does more than rotate
     weights: tuple[jax.Array | None, ...]
     sources: Sources
+
+
+def counts(members: Sequence[Any]) -> list[int]:
+    """A group's heads of each member."""
+    return [member.window.size for member in members]
+
+
+def cut(members: Members, packed: jax.Array) -> Sequence[jax.Array]:
+    return jax.lax.split(packed, counts(members), packed.ndim - 2)
+
+
+def as_heads(grouped: jax.Array) -> jax.Array:
+    return jax.lax.collapse(grouped, -3, -1)
 
 
 @dataclass(frozen=True)
 class Split(Op):
     rotation: Rotation
     layout: str  # with the heads last
-    packing: Packing
-    norm: Options | None
+    members: Members
 
     @property
     def saves(self) -> tuple[str, ...]:
-        return Packed._fields if self.norm or self.rotation.tables else ("weights", "sources")
+        is_linear = _members.at_most_rotate(self.members) and not self.rotation.tables
+        return ("weights", "sources") if is_linear else Packed._fields
 
     def portable(self, given: Packed) -> list[jax.Array]:
-        q, k, v = jax.lax.split(given.packed, self.packing.counts, given.packed.ndim - 2)
-        members = jax.lax.collapse(q, -3, -1), jax.lax.collapse(k, -3, -1)
-        if self.norm:
-            outs = Norm(self.rotation, self.layout, self.norm).portable(Unnormalised(members, *given[1:]))
-        else:
-            outs = [rotate_differentiably(x, given.sources, self.rotation) for x in members]
-        return [outs[0].reshape(q.shape), outs[1].reshape(k.shape), v]
+        return [
+            finish(member, as_heads(x), weight, given.sources, self.rotation, self.layout).reshape(x.shape)
+            for member, x, weight in zip(self.members, cut(self.members, given.packed), given.weights, strict=True)
+        ]
 
     def kernel(self, given: Packed, interpret: bool) -> Any:
         from jax_rope._ops.qkv.kernel import split as kernel
 
         angles = Angles.of(self.rotation, given.sources)
-        return kernel.split(given.packed, given.weights, angles, self.layout, self.packing, self.norm, interpret)
+        return kernel.forward(self.members, given.packed, given.weights, angles, self.layout, interpret)
 
     def obstacle(self, given: Any) -> Obstacle | None:
-        queries, keys, width = self.packing
-        found = self.norm and qk_norm_rules.obstacle(max(queries, keys), width, self.norm.across_heads)
-        return found or head_obstacle(width, self.rotation)
+        width: Any = self.members[0].width
+        shapes = [(count, width) for count in counts(self.members)]
+        return head_obstacle(width, self.rotation) or qk_norm_rules.obstacle(self.members, shapes, "hd")
 
     def labels(self, given: Any) -> Labels:
         dims = self.layout.replace("d", "..")
-        labels = {"grads": [dims] * 3, "packed": dims, "weights": [".", "."]}
-        return labels | {"sources": given.sources.labels(dims)}, [dims] * 3
+        each_member = [dims] * len(self.members)
+        labels = {"grads": each_member, "packed": dims, "weights": ["."] * len(self.members)}
+        return labels | {"sources": given.sources.labels(dims)}, each_member
 
     def backward(self, saved: Packed, results: None, grads: list[jax.Array], backend: str) -> Gradients:
-        given = _WithGradients(tuple(grads), saved.packed if self.norm else None, saved.weights, saved.sources)
-        packed, weights = dispatch.bind(_Join(self.rotation, self.layout, self.packing, self.norm), given, backend)
+        packed = None if _members.at_most_rotate(self.members) else saved.packed
+        given = _WithGradients(tuple(grads), packed, saved.weights, saved.sources)
+        packed, weights = dispatch.bind(_SplitBackward(self.rotation, self.layout, self.members), given, backend)
         return {"packed": packed, "weights": narrowed(weights, saved.weights)}
 
 
-class _Join(Split):
-    """The gradients of the packed array and of the weights, from those of q, k and v."""
+class _SplitBackward(Split):
+    """The gradients of the packed array and of the weights, from those of the members."""
 
     def portable(self, given: Any) -> Any:
         def forward(packed: jax.Array, weights: Any) -> list[jax.Array]:
             return Split.portable(self, Packed(packed, weights, given.sources))
 
-        # Without a norm the split is linear, and any array of its shape will do.
-        packed = given.packed if self.norm else jnp.concatenate(given.grads, -2)
+        # A split that saved no array is linear, and any of that shape will do.
+        packed = jnp.concatenate(given.grads, -2) if given.packed is None else given.packed
         return jax.vjp(forward, packed, jax.tree.map(widened, given.weights))[1](list(given.grads))
 
     def kernel(self, given: Any, interpret: bool) -> Any:
         from jax_rope._ops.qkv.kernel import split as kernel
 
         angles = Angles.of(self.rotation.transposed, given.sources)
-        return kernel.join(
-            given.grads, given.packed, given.weights, angles, self.layout, self.packing, self.norm, interpret
-        )
+        return kernel.backward(self.members, given.grads, given.packed, given.weights, angles, self.layout, interpret)
 
     def labels(self, given: Any) -> Labels:
         labels, (dims, *_) = super().labels(given)

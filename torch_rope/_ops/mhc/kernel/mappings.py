@@ -16,10 +16,10 @@ from torch_rope._runtime.op import Tensors
 
 
 @triton.jit
-def _norm(given: tl.tuple, tokens: tl.tensor, SPEC: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def _norm(given: tl.tuple, tokens: tl.tensor, SPEC: tl.constexpr, SIZES: tl.constexpr) -> tl.tuple:
     """Where each token's mean square is, its root, and what multiplies the projection."""
-    LOGITS: tl.constexpr = FORM.streams * (FORM.streams + 2)
-    token = sinkhorn.locate(FORM)[0]
+    LOGITS: tl.constexpr = SIZES.streams * (SIZES.streams + 2)
+    token = sinkhorn.locate(SIZES)[0]
     at = token * (LOGITS + 1) + LOGITS
     square = tl.load(given.statistics + at, token < tokens, other=1)
     root = tl.sqrt_rn(square + SPEC.norm_eps if SPEC.eps_inside_root else square)
@@ -27,10 +27,10 @@ def _norm(given: tl.tuple, tokens: tl.tensor, SPEC: tl.constexpr, FORM: tl.const
 
 
 @triton.jit
-def _locate(tokens: tl.tensor, GROUP: tl.constexpr, SPEC: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+def _locate(tokens: tl.tensor, GROUP: tl.constexpr, SPEC: tl.constexpr, SIZES: tl.constexpr) -> tl.tuple:
     """A group's logits, their places in the statistics and in its mapping, and which are no padding, and exist."""
-    N: tl.constexpr = FORM.streams
-    token, row, column, real = sinkhorn.locate(FORM)
+    N: tl.constexpr = SIZES.streams
+    token, row, column, real = sinkhorn.locate(SIZES)
     if GROUP < 2:
         logit, at, real = GROUP * N + column, token * N + column, column < N
     else:
@@ -67,11 +67,11 @@ def _total(block: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_mappings(
-    given: tl.tuple, outs: tl.tuple, tokens: tl.int64, NORMALISES: tl.constexpr, SPEC: tl.constexpr, FORM: tl.constexpr
+    given: tl.tuple, outs: tl.tuple, tokens: tl.int64, NORMALISES: tl.constexpr, SPEC: tl.constexpr, SIZES: tl.constexpr
 ) -> None:
-    scale = _norm(given, tokens, SPEC, FORM)[2]
+    scale = _norm(given, tokens, SPEC, SIZES)[2]
     for group in tl.static_range(3):
-        places = _locate(tokens, group, SPEC, FORM)
+        places = _locate(tokens, group, SPEC, SIZES)
         _, _, at, real, live = places
         logits = _logits(given, places, scale, group)[0]
         if group == 0:
@@ -92,14 +92,14 @@ def mhc_mappings_backward(
     tokens: tl.int64,
     NORMALISES: tl.constexpr,
     SPEC: tl.constexpr,
-    FORM: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
     """`given` also holds the mappings' `grads`. `out` is the gradient of the statistics."""
-    LOGITS: tl.constexpr = FORM.streams * (FORM.streams + 2)
-    at_square, root, scale = _norm(given, tokens, SPEC, FORM)
+    LOGITS: tl.constexpr = SIZES.streams * (SIZES.streams + 2)
+    at_square, root, scale = _norm(given, tokens, SPEC, SIZES)
     program, by_scale = tl.program_id(0).to(tl.int64), tl.full(root.shape, 0, tl.float32)
     for group in tl.static_range(3):
-        places = _locate(tokens, group, SPEC, FORM)
+        places = _locate(tokens, group, SPEC, SIZES)
         logit, in_statistics, at, real, live = places
         logits, unit, alpha = _logits(given, places, scale, group)
         grad = tl.load(given.grads[group] + at, live, other=0)
@@ -113,13 +113,13 @@ def mhc_mappings_backward(
         tl.store(bias_partials + program * LOGITS + logit, tl.sum(grad, 0, keep_dims=True), real)
         by_scale += alpha * _total(by_alpha)
     by_square = tl.where(root > 0, -0.5 * by_scale * scale / root, 0.0)
-    tl.store(out + at_square, by_square, sinkhorn.locate(FORM)[0] < tokens)
+    tl.store(out + at_square, by_square, sinkhorn.locate(SIZES)[0] < tokens)
 
 
 def _grid(given: Any, spec: MhcSpec, streams: int, normalises: bool) -> tuple[int, dict[str, Any]]:
-    tokens, form = given.statistics.shape[:-1].numel(), sinkhorn.Form.of(streams)
-    shared = {"given": given, "tokens": tokens, "NORMALISES": normalises, "SPEC": spec, "FORM": form, "num_warps": 1}
-    return triton.cdiv(tokens, form.block_tokens), shared
+    tokens, sizes = given.statistics.shape[:-1].numel(), sinkhorn.Sizes.of(streams)
+    shared = {"given": given, "tokens": tokens, "NORMALISES": normalises, "SPEC": spec, "SIZES": sizes, "num_warps": 1}
+    return triton.cdiv(tokens, sizes.block_tokens), shared
 
 
 def forward(plan: Plan, given: Any, outs: Tensors, *settings: Any) -> None:

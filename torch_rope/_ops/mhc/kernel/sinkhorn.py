@@ -13,14 +13,14 @@ from torch_rope._runtime.launch import Plan
 
 
 @dataclass(frozen=True)
-class Form:
+class Sizes:
     streams: int
     side: int  # of a padded matrix
     block_tokens: int
 
     @classmethod
-    def of(cls, streams: int) -> "Form":
-        side = max(2, tiling.power_above(streams))
+    def of(cls, streams: int) -> "Sizes":
+        side = max(2, tiling.padded(streams))
         return cls(streams, side, config.SINKHORN_ENTRIES // side**2)
 
 
@@ -50,11 +50,11 @@ def backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, SPEC: tl.const
 
 
 @triton.jit
-def locate(FORM: tl.constexpr) -> tl.tuple:
+def locate(SIZES: tl.constexpr) -> tl.tuple:
     """This program's tokens, the rows and the columns of their matrices, and which of these entries are no padding."""
-    token = (tl.program_id(0).to(tl.int64) * FORM.block_tokens + tl.arange(0, FORM.block_tokens))[:, None, None]
-    row, column = tl.arange(0, FORM.side)[None, :, None], tl.arange(0, FORM.side)[None, None, :]
-    return token, row, column, (row < FORM.streams) & (column < FORM.streams)
+    token = (tl.program_id(0).to(tl.int64) * SIZES.block_tokens + tl.arange(0, SIZES.block_tokens))[:, None, None]
+    row, column = tl.arange(0, SIZES.side)[None, :, None], tl.arange(0, SIZES.side)[None, None, :]
+    return token, row, column, (row < SIZES.streams) & (column < SIZES.streams)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -65,10 +65,10 @@ def mhc_sinkhorn(
     tokens: tl.int64,
     BACKWARD: tl.constexpr,
     SPEC: tl.constexpr,
-    FORM: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
-    token, row, column, real = locate(FORM)
-    at, live = (token * FORM.streams + row) * FORM.streams + column, real & (token < tokens)
+    token, row, column, real = locate(SIZES)
+    at, live = (token * SIZES.streams + row) * SIZES.streams + column, real & (token < tokens)
     matrix = tl.load(logits + at, live, other=0).to(tl.float32)
     if BACKWARD:
         result = backward(tl.load(grad + at, live, other=0).to(tl.float32), matrix, real, SPEC)
@@ -80,11 +80,11 @@ def mhc_sinkhorn(
 def launch(
     plan: Plan, logits: torch.Tensor, grad: torch.Tensor | None, out: torch.Tensor, spec: MhcSpec, backward: bool
 ) -> None:
-    tokens, form = logits.shape[:-2].numel(), Form.of(logits.shape[-1])
-    settings = {"BACKWARD": backward, "SPEC": spec, "FORM": form, "num_warps": 1}
+    tokens, sizes = logits.shape[:-2].numel(), Sizes.of(logits.shape[-1])
+    settings = {"BACKWARD": backward, "SPEC": spec, "SIZES": sizes, "num_warps": 1}
     plan.launch(
         mhc_sinkhorn,
-        triton.cdiv(tokens, form.block_tokens),
+        triton.cdiv(tokens, sizes.block_tokens),
         logits=logits,
         grad=grad,
         out=out,

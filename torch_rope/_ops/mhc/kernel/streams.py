@@ -14,7 +14,7 @@ _VECTOR = tl.constexpr(8)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Form:
+class _Sizes:
     streams: int
     width: int
     span: int  # the channels of one program
@@ -32,11 +32,11 @@ def _numbers(first: tl.tensor, token: tl.tensor, COUNT: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _streams(first: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    N: tl.constexpr = FORM.streams
+def _streams(first: tl.tensor, live: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    N: tl.constexpr = SIZES.streams
     found: tl.tuple = ()
     for stream in tl.static_range(N):
-        found += (tl.load(first + stream * FORM.width, live, other=0).to(tl.float32),)
+        found += (tl.load(first + stream * SIZES.width, live, other=0).to(tl.float32),)
     return found
 
 
@@ -46,44 +46,48 @@ def _store(at: tl.tensor, value: tl.tensor, live: tl.tensor = None) -> None:
 
 
 @triton.jit
-def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def _with_dots(sums: tl.tuple, xs: tl.tuple, others: tl.tuple, SIZES: tl.constexpr) -> tl.tuple:
     """Each thread adds up its own channels, so a sum takes one register."""
     found: tl.tuple = ()
     for j in tl.static_range(len(xs)):
         for i in tl.static_range(len(others)):
-            found += (sums[j * len(others) + i] + tl.sum(intrinsics.term(xs[j], others[i], FORM.width % 2), 1),)
+            found += (sums[j * len(others) + i] + tl.sum(intrinsics.term(xs[j], others[i], SIZES.width % 2), 1),)
     return found
 
 
 @triton.jit
-def mhc_streams(given: tl.tuple, outs: tl.tuple, FORM: tl.constexpr, num_stages: tl.constexpr) -> None:
+def mhc_streams(given: tl.tuple, outs: tl.tuple, SIZES: tl.constexpr, num_stages: tl.constexpr) -> None:
     """`Pass` explains the names. What was not given or is not wanted is None."""
-    N: tl.constexpr = FORM.streams
-    PARTS: tl.constexpr = (FORM.width + FORM.span - 1) // FORM.span
-    token, first = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS * FORM.span
+    N: tl.constexpr = SIZES.streams
+    PARTS: tl.constexpr = (SIZES.width + SIZES.span - 1) // SIZES.span
+    token, first = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS * SIZES.span
     matrix = _numbers(given.matrix, token, N * N)
     spread, gather = _numbers(given.spread, token, N), _numbers(given.gather, token, N)
     line_sums: tl.tuple = ()
     other_sums: tl.tuple = ()
     for index in tl.static_range(N * N):
         if outs.line_dots is not None and index < N:
-            line_sums += (tl.full([FORM.threads], 0, tl.float32),)
+            line_sums += (tl.full([SIZES.threads], 0, tl.float32),)
         if outs.other_dots is not None:
-            other_sums += (tl.full([FORM.threads], 0, tl.float32),)
+            other_sums += (tl.full([SIZES.threads], 0, tl.float32),)
 
-    for done in tl.range(0, FORM.span, FORM.threads * 8, num_stages=num_stages):
-        channel = first + done + tl.arange(0, FORM.threads)[:, None] * _VECTOR + tl.arange(0, _VECTOR)[None, :]
-        in_streams, in_line, live = token * N * FORM.width + channel, token * FORM.width + channel, channel < FORM.width
-        xs = _streams(given.x + in_streams, live, FORM)
+    for done in tl.range(0, SIZES.span, SIZES.threads * 8, num_stages=num_stages):
+        channel = first + done + tl.arange(0, SIZES.threads)[:, None] * _VECTOR + tl.arange(0, _VECTOR)[None, :]
+        in_streams, in_line, live = (
+            token * N * SIZES.width + channel,
+            token * SIZES.width + channel,
+            channel < SIZES.width,
+        )
+        xs = _streams(given.x + in_streams, live, SIZES)
         if given.line is not None:
             line = tl.load(given.line + in_line, live, other=0).to(tl.float32)
             if given.bias is not None:
                 line += tl.load(given.bias + channel, live, other=0).to(tl.float32)
         if outs.other_dots is not None:
-            others = _streams(given.other + in_streams, live, FORM)
-            other_sums = _with_dots(other_sums, others if FORM.flipped else xs, xs if FORM.flipped else others, FORM)
+            others = _streams(given.other + in_streams, live, SIZES)
+            other_sums = _with_dots(other_sums, others if SIZES.flipped else xs, xs if SIZES.flipped else others, SIZES)
         if outs.line_dots is not None:
-            line_sums = _with_dots(line_sums, xs, (line,), FORM)
+            line_sums = _with_dots(line_sums, xs, (line,), SIZES)
         if outs.gathered is not None:
             total = gather[0] * xs[0]
             for j in tl.static_range(1, N):
@@ -92,8 +96,8 @@ def mhc_streams(given: tl.tuple, outs: tl.tuple, FORM: tl.constexpr, num_stages:
         for i in tl.static_range(N if outs.mixed is not None else 0):
             mixed = spread[i] * line if given.spread is not None else tl.full(channel.shape, 0, tl.float32)
             for j in tl.static_range(N if given.matrix is not None else 0):
-                mixed += matrix[i * N + j if FORM.flipped else j * N + i] * xs[j]
-            _store(outs.mixed + in_streams + i * FORM.width, mixed, live)
+                mixed += matrix[i * N + j if SIZES.flipped else j * N + i] * xs[j]
+            _store(outs.mixed + in_streams + i * SIZES.width, mixed, live)
 
     for index in tl.static_range(len(line_sums)):
         _store(outs.line_dots + token * N + index, tl.sum(line_sums[index]))
@@ -105,10 +109,10 @@ def launch(plan: Plan, given: Any, outs: Any, flipped: bool) -> None:
     streams, width = given.x.shape[-2:]
     has_dots = outs.line_dots is not None or outs.other_dots is not None
     tuning = config.STREAM_DOTS if has_dots else config.STREAMS
-    threads = max(32, min(32 * tuning.warps, tiling.power_above(width) // 8))
+    threads = max(32, min(32 * tuning.warps, tiling.padded(width) // 8))
     span = width if has_dots else 8 * threads
     # The stages of more than four 16-bit streams would leave room for few blocks on a processor.
     stages = tuning.stages if streams * given.x.itemsize <= 8 else 1
-    form = _Form(streams, width, span, threads, flipped)
+    sizes = _Sizes(streams, width, span, threads, flipped)
     programs = given.x.shape[:-2].numel() * triton.cdiv(width, span)
-    plan.launch(mhc_streams, programs, given=given, outs=outs, FORM=form, num_warps=threads // 32, num_stages=stages)
+    plan.launch(mhc_streams, programs, given=given, outs=outs, SIZES=sizes, num_warps=threads // 32, num_stages=stages)

@@ -3,9 +3,8 @@
 A token's statistics are its projection, and then its mean square.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +18,7 @@ from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, fla
 
 class Logits(NamedTuple):
     logits: torch.Tensor
-    grad: torch.Tensor | None = None  # Stored programs hold the backward pass as this op with a gradient.
+    grad: torch.Tensor | None = None  # With a gradient, the op is its own backward pass.
 
 
 @dataclass(frozen=True)
@@ -132,13 +131,10 @@ class Statistics(NamedTuple):
 class Mappings(Op[Statistics]):
     """Unless it `normalises`, `h_res` is left as logits."""
 
-    name = "mhc_mappings"
+    name, takes = "mhc_mappings", Statistics
     key: str
     streams: int
     normalises: bool = True
-
-    def operands(self, tensors: Sequence[Any]) -> Statistics:
-        return Statistics(tensors[0], tensors[1], tensors[2], tensors[3:])
 
     def labels(self, given: Statistics) -> Labels:
         return base.labels(given.statistics.ndim - 1, 1, 1, 2, statistics=1)

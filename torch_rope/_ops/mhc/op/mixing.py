@@ -1,7 +1,6 @@
 """Gathering the streams into a layer's input, and mixing its output back in."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ class _Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass(Op[_Terms]):
-    """One pass over the streams `x`. It takes the tensors that `given` names, and makes those that `wanted` names:
+    """One pass over the streams `x`. From the terms that it is given, it makes the sums that `wanted` names:
 
         mixed[i] = sum_j matrix[j, i] x[j] + spread[i] (line + bias)      other_dots[j, i] = <x[j], other[i]>
         gathered = sum_j gather[j] x[j]                                   line_dots[j] = <x[j], line + bias>
@@ -42,18 +41,9 @@ class Pass(Op[_Terms]):
     `flipped` transposes `matrix` and `other_dots`. The dots are float32, and `gathered` has the dtype of any `line`.
     """
 
-    name = "mhc_pass"
-    given: str
+    name, takes = "mhc_pass", _Terms
     wanted: str
     flipped: bool = False
-
-    @classmethod
-    def of(cls, wanted: str, flipped: bool = False, **tensors: Any) -> tuple["Pass", _Terms]:
-        given = _Terms(**tensors)
-        return cls(" ".join(owners(given)), wanted, flipped), given
-
-    def operands(self, tensors: Sequence[Any]) -> _Terms:
-        return _Terms(**dict(zip(self.given.split(), tensors, strict=True)))
 
     def outputs(self, given: _Terms) -> list[torch.Tensor]:
         x = given.x
@@ -73,7 +63,7 @@ class Pass(Op[_Terms]):
 
 
 def one_pass(wanted: str, flipped: bool = False, **tensors: Any) -> Tensors:
-    return operators.kernel(*Pass.of(wanted, flipped, **tensors))
+    return operators.kernel(Pass(wanted, flipped), _Terms(**tensors))
 
 
 def weighted(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -115,7 +105,7 @@ class Aggregate(_OnePass):
         return [weighted(x, h_pre[..., None]).squeeze(-2).to(given.x.dtype)]
 
     def _pass(self, given: Gathered) -> tuple[Pass, _Terms]:
-        return Pass.of("gathered", x=given.x, gather=given.h_pre)
+        return Pass("gathered"), _Terms(given.x, gather=given.h_pre)
 
     def backward(self, back: Backward[Gathered]) -> Gradients:
         x_grad, dots = one_pass("mixed line_dots", x=back.saved.x, spread=back.saved.h_pre, line=back.grads[0])
@@ -143,7 +133,8 @@ class Combine(_OnePass):
         return [(weighted(x, h_res) + h_post[..., None] * branch[..., None, :]).to(given.x.dtype)]
 
     def _pass(self, given: Mixed) -> tuple[Pass, _Terms]:
-        return Pass.of("mixed", x=given.x, matrix=given.h_res, spread=given.h_post, line=given.branch, bias=given.bias)
+        terms = _Terms(given.x, matrix=given.h_res, spread=given.h_post, line=given.branch, bias=given.bias)
+        return Pass("mixed"), terms
 
     def backward(self, back: Backward[Mixed]) -> Gradients:
         x, h_res, h_post, branch, bias = saved = back.saved

@@ -1,6 +1,5 @@
 """The QKV product and its split as one op. Its backward pass is the split's, and then torch's own products."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,18 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs import _layouts
+from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
 from shared_specs._ops import gemm as gemm_rules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import decode
-from torch_rope._ops.qk_norm.op import Normalised, RmsNorm, Weights
-from torch_rope._ops.qkv.op.split import Packed, Qkv, Split
+from torch_rope._ops.heads import packing
+from torch_rope._ops.heads.op import Finish, OnHeads, Unfinished, Weights
+from torch_rope._ops.qkv.op.split import Split
 from torch_rope._ops.rotate.op import Rotate, Rotated, rotation_obstacle
 from torch_rope._runtime import backends, compat, dispatch
 from torch_rope._runtime.launch import Plan
-from torch_rope._runtime.op import Backward, Gradients, Labels, Tensors, flatten
+from torch_rope._runtime.op import Backward, Gradients, Labels, Tensors
 from torch_rope._runtime.sources import Sources
 
 _LEAST_DEPTH_TO_KEEP = 2048  # Below it, storing q and k twice costs as much as a pass of their own.
@@ -27,42 +26,32 @@ _LEAST_DEPTH_TO_KEEP = 2048  # Below it, storing q and k twice costs as much as 
 
 class Factors(NamedTuple):
     x: torch.Tensor
-    weight: Tensors  # one or three
+    weight: Tensors  # one that has the members' windows, or one for each member
     bias: Tensors  # as many, or none
     gain: Weights
     sources: Sources
 
 
 @dataclass(frozen=True)
-class Project(Qkv[Factors]):
-    name = "qkv_project"
-    weights: int
-    biased: bool
-    keeps: bool  # whether the kernel also stores q and k from before the norm, for the backward pass
+class Project(OnHeads[Factors]):
+    name, takes = "qkv_project", Factors
+    splits_heads: bool  # whether a mesh may
+    keeps: bool  # whether the kernel also stores, from before their steps, the members whose gradient needs that
 
     @property
     def residuals(self) -> int:  # type: ignore[override]
-        return 2 * self.keeps
+        return sum(member.needs_source for member in self.members) if self.keeps else 0
 
     @property
-    def splits_heads(self) -> bool:
-        return (self.grouped or self.weights == 3) and not self.across_heads
-
-    def operands(self, tensors: Sequence[Any]) -> Factors:
-        first, last = 1 + self.weights, 1 + self.weights * (1 + self.biased)
-        return Factors(tensors[0], tensors[1:first], tensors[first:last], *self._rest(tensors[last:]))
+    def _is_packed(self) -> bool:
+        return self.members[0].window is not None
 
     def labels(self, given: Factors) -> Labels:
-        dims, heads = _layouts.labels(self.layout), "h" if self.splits_heads else "."
-        labels = {"x": dims.replace("h", ""), "weight": heads + ".", "bias": heads}
-        return {**labels, "sources": given.sources.labels(self.layout, self.key)}, [dims.replace("h", heads)] * 3
-
-    def _own(self, given: Factors) -> "Project":
-        """With the counts of three weights as this rank holds them."""
-        if self.weights == 1:
-            return self
-        queries, keys = [int(compat.constant(weight.shape[0])) // self.width for weight in given.weight[:2]]
-        return dataclasses.replace(self, queries=queries, keys=keys)
+        dims = _layouts.labels(self.layout)
+        heads = "h" if self.splits_heads else "."
+        sources = given.sources.labels(self.layout, self.key)
+        operands = {"x": dims.replace("h", ""), "weight": heads + ".", "bias": heads, "sources": sources}
+        return operands, [dims.replace("h", heads)] * len(self.members)
 
     def uses_kernel(self, given: Factors, backend: str) -> bool:
         if backend == "auto":
@@ -76,50 +65,71 @@ class Project(Qkv[Factors]):
         return super().uses_kernel(given, backend)
 
     def obstacle(self, given: Factors) -> Obstacle | None:
-        found = qkv_rules.fusion_obstacle(given.x, self.width, decode(self.key), self.across_heads)
+        found = qkv_rules.fusion_obstacle(given.x, self.members, decode(self.key))
         return (
             found
             or rotation_obstacle([given.x], given.sources, self.key)
             or backends.capability_obstacle(given.x.device, 9)
         )
 
-    def _products(self, given: Factors) -> list[torch.Tensor]:
-        biases: Weights = given.bias or [None] * self.weights
-        return [torch.nn.functional.linear(given.x, *each) for each in zip(given.weight, biases, strict=True)]
+    def _products(self, given: Factors) -> Any:
+        """The packed one, or each member's heads."""
+        biases: Weights = given.bias or [None] * len(given.weight)
+        products = [torch.nn.functional.linear(given.x, *each) for each in zip(given.weight, biases, strict=True)]
+        if self._is_packed:
+            return products[0]
+        return [packing.as_heads(x, each.width, self.layout) for x, each in zip(products, self.members, strict=True)]
 
     def portable(self, given: Factors) -> Tensors:
         return self.fallback(given, backends.PORTABLE)
 
     def fallback(self, given: Factors, backend: str) -> Tensors:
-        products = self._products(given)
-        if self.weights == 1:
-            return dispatch.run(Split(*self._settings()), Packed(products[0], given.gain, given.sources), backend)
-        *members, v = map(self._heads, products)
-        if self.norm is None:
-            op = Rotate(self.key, self.layout, len(flatten(given.sources)))
-            return [*dispatch.run(op, Rotated(members, given.sources), backend), v]
-        norm = RmsNorm(self.key, self.layout, 2, *Options(*self.norm), self.gainless)
-        return [*dispatch.run(norm, Normalised(members, given.gain, given.sources), backend), v]
+        members, x = self.members, self._products(given)
+        if self._is_packed:
+            split = Split(self.key, self.layout, members, self.splits_heads)
+            return _members.in_order(members, dispatch.run(split, Unfinished(x, given.gain, given.sources), backend))
+        xs = _members.with_steps(members, x)
+        if _members.at_most_rotate(members):
+            outs = dispatch.run(Rotate(self.key, self.layout), Rotated(xs, given.sources), backend)
+        else:
+            op = Finish(self.key, self.layout, _members.with_steps(members, members))
+            outs = dispatch.run(op, Unfinished(xs, _members.with_steps(members, given.gain), given.sources), backend)
+        return _members.in_order(members, [*outs, *_members.without_steps(members, x)])
 
     def outputs(self, given: Factors) -> list[torch.Tensor]:
-        packing = self._own(given)._packing
-        groups = sum([weight.shape[0] for weight in given.weight]) // packing.channels
-        counts = [groups * count for count in (*packing.counts, *packing.counts[: self.residuals])]
-        return [self._in_layout(given.x.new_empty(*given.x.shape[:-1], count, self.width)) for count in counts]
+        weights = [*given.weight] * len(self.members) if self._is_packed else given.weight
+        shapes = [
+            packing.heads_shape(member, (*given.x.shape[:-1], weight.shape[0]), self.layout)
+            for member, weight in zip(self.members, weights, strict=True)
+        ]
+        shapes += [shape for shape, each in zip(shapes, self.members, strict=True) if self.keeps and each.needs_source]
+        return [packing.empty_heads(given.x, shape, self.layout) for shape in shapes]
+
+    def _by_member(self, residuals: Tensors) -> Sequence[torch.Tensor | None]:
+        rest = iter(residuals)
+        return [next(rest, None) if member.needs_source else None for member in self.members]
 
     def kernel(self, plan: Plan, given: Factors, outs: Tensors) -> None:
         from torch_rope._ops.qkv import kernel
 
-        norm = None if self.norm is None else Options(*self.norm)
-        kernel.launch(plan, given, outs, self._own(given)._packing, decode(self.key), self.layout, norm)
+        outs, raws = outs[: len(self.members)], self._by_member(outs[len(self.members) :])
+        kernel.launch(plan, self.members, given, outs, raws, decode(self.key), self.layout)
+
+    def _with_windows(self, given: Factors) -> OnHeads[Any]:
+        """For one packed gradient, with the counts of heads that this rank holds."""
+        if self._is_packed:
+            return self
+        width: Any = self.members[0].width
+        counts = [int(compat.constant(weight.shape[0])) // width for weight in given.weight]
+        return OnHeads(self.key, self.layout, qkv_rules.packed_members(self.members, counts, width))
 
     def backward(self, back: Backward[Factors]) -> Gradients:
-        given, raw = back.saved, back.residuals
-        if self.norm and not raw:  # The program was traced without gradients.
-            products = self._products(given)
-            raw = products if self.weights == 1 else list(map(self._heads, products[:2]))
-        packed, *gains = self._own(given).join(back.grads, raw, given.gain, given.sources)
-        x, parts = given.x.flatten(0, -2), packed.flatten(0, -2).split([len(each) for each in given.weight], 1)
+        given, raw = back.saved, self._by_member(back.residuals)
+        if not self.keeps and any(member.needs_source for member in self.members):  # It was traced without gradients.
+            raw = self._products(given)
+        packed, *gains = self._with_windows(given).gradients(back.grads, raw, given.gain, given.sources)
+        x = given.x.flatten(0, -2)
+        parts = packed.flatten(0, -2).split([len(each) for each in given.weight], 1)
 
         def x_gradient() -> torch.Tensor:
             total = parts[0] @ given.weight[0]

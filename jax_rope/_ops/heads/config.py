@@ -1,4 +1,4 @@
-"""The norm's block sizes, measured on an H200."""
+"""The block sizes of heads that are held whole, measured on an H200."""
 
 from jax_rope._device.tiling import Tuning
 from shared_specs._rotation import Rotation

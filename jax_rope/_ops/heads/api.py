@@ -6,10 +6,11 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.qk_norm.op import Norm, Unnormalised
+from jax_rope._ops.heads.op import Finish, Unfinished
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
 from shared_specs import _checks
+from shared_specs._members import Member
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._qk_norm import Options
 from shared_specs._spec import RopeSpec
@@ -44,13 +45,13 @@ def rms_norm_apply(
     by = arguments.sources(named, spec, positions, layout)
     weights = qk_norm_rules.weights_by_name(weight, len(members))
     arguments.check_arrays(backend, **qk_norm_rules.present(weights))
-    op = Norm(by.rotation, layout, Options.checked(eps, zero_centered, across_heads))
+    op = Finish(by.rotation, layout, Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=True))
     qk_norm_rules.check_weights(weights, members, layout, across_heads)
     return cast(_Arrays, _checks.repack(x, _run(members, (tuple(weights.values()), by), op, backend)))
 
 
 @lowering.jit_showing_slices
-def _run(members: Sequence[Any], others: tuple[Sequence[Any], Unaligned], op: Norm, backend: str) -> list[jax.Array]:
+def _run(members: Sequence[Any], others: tuple[Sequence[Any], Unaligned], op: Finish, backend: str) -> list[jax.Array]:
     weights, by = others
     xs, gains = jax.tree.map(jnp.asarray, (members, weights))
-    return dispatch.call(op, Unnormalised(xs, gains, by.aligned()), backend)
+    return dispatch.call(op, Unfinished(xs, gains, by.aligned()), backend)

@@ -1,5 +1,6 @@
-"""QK-norm with the rotation, and its backward pass."""
+"""The members' steps as one Op, and their backward pass as another."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,19 +8,18 @@ import jax
 
 from jax_rope._device.angles import Angles
 from jax_rope._device.reduce import widened
-from jax_rope._ops.qk_norm.portable import normalise
+from jax_rope._ops.heads.portable import finish
 from jax_rope._ops.rotate.op import head_obstacle
-from jax_rope._ops.rotate.portable import rotate_differentiably
 from jax_rope._runtime import dispatch
 from jax_rope._runtime.op import Gradients, Labels, Op
 from jax_rope._runtime.sources import Sources
 from shared_specs._backends import Obstacle
+from shared_specs._members import Member
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._qk_norm import Options
 from shared_specs._rotation import Rotation
 
 
-class Unnormalised(NamedTuple):
+class Unfinished(NamedTuple):
     members: tuple[Any, ...]
     weights: tuple[jax.Array | None, ...]
     sources: Sources
@@ -38,54 +38,53 @@ def narrowed(grads: Any, weights: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Norm(Op):
+class Finish(Op):
+    """Every array takes the steps of `member`."""
+
     rotation: Rotation
     layout: str
-    options: Options
+    member: Member
 
-    saves = Unnormalised._fields
+    saves = Unfinished._fields
 
     @property
     def per_member(self) -> tuple[str, ...]:
         return "members", "weights"
 
-    def portable(self, given: Unnormalised) -> list[jax.Array]:
-        return [self._portable(*each, given.sources) for each in zip(given.members, given.weights, strict=True)]
+    def portable(self, given: Unfinished) -> list[jax.Array]:
+        pairs = zip(given.members, given.weights, strict=True)
+        return [finish(self.member, x, weight, given.sources, self.rotation, self.layout) for x, weight in pairs]
 
-    def _portable(self, x: jax.Array, weight: jax.Array | None, sources: Sources) -> jax.Array:
-        unit = normalise(x, weight, self.options, self.layout)
-        return rotate_differentiably(unit, sources, self.rotation).astype(x.dtype)
-
-    def kernel(self, given: Unnormalised, interpret: bool) -> list[jax.Array]:
-        from jax_rope._ops.qk_norm import kernel
+    def kernel(self, given: Unfinished, interpret: bool) -> list[jax.Array]:
+        from jax_rope._ops.heads import kernel
 
         angles = Angles.of(self.rotation, given.sources)
-        return kernel.forward(given.members, given.weights, angles, self.layout, self.options, interpret)
+        return kernel.forward(self.member, given.members, given.weights, angles, self.layout, interpret)
 
     def obstacle(self, given: Any) -> Obstacle | None:
         return next(filter(None, (self._obstacle(x.shape) for x in given.members)), None)
 
     def _obstacle(self, shape: tuple[int, ...]) -> Obstacle | None:
-        heads, width, across = shape[self.layout.index("h")], shape[-1], self.options.across_heads
-        if across and self.layout == "bhsd" and heads * shape[-2] * width >= 2**31:
+        if self.member.across_heads and self.layout == "bhsd" and math.prod(shape[1:]) >= 2**31:
             return Obstacle("the kernel takes the norm across heads that lie less than 2**31 elements apart")
-        return head_obstacle(width, self.rotation) or qk_norm_rules.obstacle(heads, width, across)
+        return head_obstacle(shape[-1], self.rotation) or qk_norm_rules.obstacle((self.member,), [shape], self.layout)
 
     def labels(self, given: Any) -> Labels:
-        dims, count = qk_norm_rules.labels(self.layout, self.options.across_heads), len(given.members)
+        dims = qk_norm_rules.labels(self.layout, self.member.across_heads)
+        count = len(given.members)
         labels = {"grads": [dims] * count, "members": [dims] * count, "weights": ["."] * count}
         return labels | {"sources": given.sources.labels(dims)}, [dims] * count
 
     def sliceable(self, given: Any) -> tuple[str, ...]:
         return ("members",) if self.layout.endswith("hd") else ()
 
-    def backward(self, saved: Unnormalised, results: None, grads: list[jax.Array], backend: str) -> Gradients:
-        op = _NormBackward(self.rotation, self.layout, self.options)
+    def backward(self, saved: Unfinished, results: None, grads: list[jax.Array], backend: str) -> Gradients:
+        op = _FinishBackward(self.rotation, self.layout, self.member)
         members, weights = zip(*dispatch.bind(op, _WithGradients(tuple(grads), *saved), backend), strict=True)
         return {"members": members, "weights": narrowed(weights, saved.weights)}
 
 
-class _NormBackward(Norm):
+class _FinishBackward(Finish):
     """For each member, the gradients of it and of its weight."""
 
     @property
@@ -94,16 +93,16 @@ class _NormBackward(Norm):
 
     def portable(self, given: Any) -> Any:
         def forward(members: Any, weights: Any) -> list[jax.Array]:
-            return Norm.portable(self, Unnormalised(members, weights, given.sources))
+            return Finish.portable(self, Unfinished(members, weights, given.sources))
 
         back = jax.vjp(forward, given.members, jax.tree.map(widened, given.weights))[1]
         return list(zip(*back(list(given.grads)), strict=True))
 
     def kernel(self, given: Any, interpret: bool) -> Any:
-        from jax_rope._ops.qk_norm import kernel
+        from jax_rope._ops.heads import kernel
 
         angles = Angles.of(self.rotation.transposed, given.sources)
-        return kernel.backward(given.grads, given.members, given.weights, angles, self.layout, self.options, interpret)
+        return kernel.backward(self.member, given.grads, given.members, given.weights, angles, self.layout, interpret)
 
     def labels(self, given: Any) -> Labels:
         labels, members = super().labels(given)

@@ -6,12 +6,13 @@ from typing import Any, TypeVar, cast
 import torch
 
 from shared_specs import _checks
+from shared_specs._members import Member
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import Options
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
-from torch_rope._ops.qk_norm.op import Normalised, RmsNorm, without_gain
+from torch_rope._ops.heads.op import Finish, Unfinished
 from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.op import flatten
 from torch_rope._runtime.repeats import repeatable
@@ -46,13 +47,10 @@ def rms_norm_apply(
     sources = arguments.sources(named, spec, positions, layout)
     weights = qk_norm_rules.weights_by_name(weight, len(xs))
     arguments.check_tensors(x=xs[0], **qk_norm_rules.present(weights))
-    options = Options.checked(eps, zero_centered, across_heads)
+    member = Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=True)
     qk_norm_rules.check_weights(weights, xs, layout, across_heads)
-    calls = [Normalised(xs, [*weights.values()], sources)]
+    calls = [Unfinished(xs, [*weights.values()], sources)]
     if sharding.among(flatten(calls)):  # Each member may be split in its own way.
-        calls = [Normalised([member], [gain], sources) for member, gain in zip(xs, weights.values(), strict=True)]
-    outs = [
-        entry.run(RmsNorm(key, layout, len(given.x), *options, without_gain(given.weight)), given, backend)
-        for given in calls
-    ]
+        calls = [Unfinished([each], [gain], sources) for each, gain in zip(xs, weights.values(), strict=True)]
+    outs = [entry.run(Finish(key, layout, (member,) * len(given.x)), given, backend) for given in calls]
     return cast(_Tensors, _checks.repack(x, flatten(outs)))

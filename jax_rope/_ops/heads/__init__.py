@@ -1,0 +1,1 @@
+"""Taking each head through its steps, such as a norm and the rotation, in one pass."""

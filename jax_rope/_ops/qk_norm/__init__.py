@@ -1,1 +1,0 @@
-"""QK-norm and the rotation in one pass."""

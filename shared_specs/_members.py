@@ -1,0 +1,118 @@
+"""What a call does to each kind of head, as a value that the ops and kernels of both frameworks follow.
+
+Exported torch programs hold these values by the names of their classes and fields. A new field needs a default.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from shared_specs._qk_norm import Options, QkNorm
+
+_Value = TypeVar("_Value")
+
+
+class Window(NamedTuple):
+    """Of every `total` heads in a row, the `size` from `first` on."""
+
+    first: int
+    size: int
+    total: int
+
+    def heads(self, of: Any) -> Any:
+        """How many it holds, `of` so many in the whole row."""
+        return of // self.total * self.size
+
+
+class Row(NamedTuple):
+    """A member's place in the rows of a cache."""
+
+    cache: int  # which of the call's caches
+    first_channel: int
+
+
+class Member(NamedTuple):
+    """One kind of head, such as the queries: where its heads lie, the steps that each takes, and where they go.
+
+    Attributes:
+        window: Where its heads lie in a packed source. None if it has a source of its own.
+        width: The channels of a head, where the source has no dimension for them.
+        norm: The first step, if there is one. A call has a weight or None for each member.
+        rotates: Whether the call's rotation is the second step.
+        has_factor: Whether the last step multiplies it by a number for each token.
+        is_returned: Whether it is a result. In torch, a result that takes no step is a view of its source.
+        row: Where a cache stores it, if one does.
+    """
+
+    window: Window | None = None
+    width: int | None = None
+    norm: Options | None = None
+    rotates: bool = False
+    has_factor: bool = False
+    is_returned: bool = True
+    row: Row | None = None
+
+    @property
+    def at_most_rotates(self) -> bool:
+        return self.norm is None and not self.has_factor
+
+    @property
+    def has_steps(self) -> bool:
+        return self.rotates or not self.at_most_rotates
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether its gradient depends on its values."""
+        return self.norm is not None
+
+    @property
+    def across_heads(self) -> bool:
+        """Whether a step takes all of a token's heads at once."""
+        return self.norm is not None and self.norm.across_heads
+
+    @property
+    def steps(self) -> "Member":
+        """Without its source and destination. Members that are then equal can share their code."""
+        return self.changed(window=None, width=None, is_returned=True, row=None)
+
+    def changed(self, **fields: Any) -> "Member":
+        """`_replace`, whose result Dynamo would not take for a constant in torch 2.11."""
+        return Member(**(dict(zip(self._fields, self, strict=True)) | fields))
+
+
+Members = tuple[Member, ...]
+
+
+def of_attention(norm: QkNorm | None) -> Members:
+    """The steps of q, k and v."""
+    rotated = Member(norm=None if norm is None else norm._options, rotates=True)
+    return rotated, rotated, Member()
+
+
+def weights_of_attention(norm: QkNorm | None) -> tuple[Any, ...]:
+    """One for each of those members."""
+    return (None, None, None) if norm is None else (norm.q_weight, norm.k_weight, None)
+
+
+def at_most_rotate(members: Members) -> bool:
+    """Such a call takes the rotation's own kernel."""
+    return all(member.at_most_rotates for member in members)
+
+
+def across_heads(members: Members) -> bool:
+    return any(member.across_heads for member in members)
+
+
+def with_steps(members: Members, values: Iterable[_Value]) -> tuple[_Value, ...]:
+    """Of one value for each member, those of the members that take a step."""
+    return tuple([value for member, value in zip(members, values, strict=True) if member.has_steps])
+
+
+def without_steps(members: Members, values: Iterable[_Value]) -> tuple[_Value, ...]:
+    return tuple([value for member, value in zip(members, values, strict=True) if not member.has_steps])
+
+
+def in_order(members: Members, values: Sequence[_Value]) -> list[_Value]:
+    """One value for each member, from those `with_steps` followed by those `without_steps`."""
+    indices = range(len(members))
+    order = [*with_steps(members, indices), *without_steps(members, indices)]
+    return [values[order.index(at)] for at in indices]

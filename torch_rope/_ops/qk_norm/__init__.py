@@ -1,1 +1,0 @@
-"""RMS normalisation of each head and its rotation, in one pass."""
