@@ -8,6 +8,7 @@ import numpy as np
 from shared_specs import _checks, _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._values import flag
 
 __all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
 
@@ -34,7 +35,7 @@ def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT) -> Any:
     return matrix
 
 
-def coefficients(x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT) -> tuple[Any, Any, Any]:
+def coefficients(x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT, *, raw: bool = False) -> Any:
     """`h_pre`, `h_post` and `h_res`, from the logits `alpha * (x @ weight.T) / rms(x) + bias` of all streams as one."""
     x, weight, alpha, bias = _checked(x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
@@ -43,9 +44,11 @@ def coefficients(x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mh
     square = np.mean(flat**2, -1, keepdims=True)
     root = np.sqrt(square + spec.norm_eps) if spec.eps_inside_root else np.sqrt(square) + spec.norm_eps
     pre, post, res = np.split(np.repeat(alpha, [n, n, n * n]) * (flat @ weight.T) / root + bias, [n, 2 * n], -1)
-    matrix = sinkhorn(res.reshape(*tokens, n, n), spec)
+    logits = res.reshape(*tokens, n, n)
+    matrix = logits if flag("raw", raw) else sinkhorn(logits, spec)
     h_res = matrix if spec.transposed else matrix.swapaxes(-1, -2)
-    return _sigmoid(pre) + spec.pre_eps, spec.post_scale * _sigmoid(post), h_res
+    found = _sigmoid(pre) + spec.pre_eps, spec.post_scale * _sigmoid(post), h_res
+    return (*found, np.sqrt(square)) if raw else found
 
 
 def aggregate(x: Any, h_pre: Any) -> Any:

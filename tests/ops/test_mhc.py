@@ -99,6 +99,18 @@ def test_coefficients(backend, shape, dtype, spec):
     check(backend, call, [noise(*shape), *parameters(shape)], [dtype, *["float32"] * 4], 4e-5, TOLERANCES[dtype])
 
 
+@backends
+def test_raw_coefficients_are_those_from_before_sinkhorn(backend):
+    def call(on, *arrays, **options):
+        return on.mhc.coefficients(*arrays, MhcSpec(transposed=False), raw=True, **options)
+
+    arrays = [noise(3, 2, 8), *parameters((3, 2, 8))]
+    check(backend, call, arrays, ["float32"] * 5, 4e-5, TOLERANCES["float32"])
+    *_, logits, rms = reference.mhc.coefficients(*arrays, raw=True)
+    np.testing.assert_allclose(reference.mhc.sinkhorn(logits), reference.mhc.coefficients(*arrays)[2])
+    np.testing.assert_allclose(rms[:, 0], np.linalg.norm(arrays[0], axis=(1, 2)) / 4, rtol=1e-6)
+
+
 @pytest.mark.at_most(4)
 @backends
 @blocks

@@ -14,6 +14,7 @@ from jax_rope._runtime import arguments, dispatch, sharding
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._values import flag
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -21,7 +22,7 @@ def _run(op: Any, given: Any, backend: str) -> Any:
     return dispatch.call(op, jax.tree.map(jnp.asarray, given), backend)
 
 
-_mappings = jax.jit(mappings, static_argnums=(3, 4, 5))
+_mappings = jax.jit(mappings, static_argnums=(3, 4, 5), static_argnames="raw")
 
 
 def _check(backend: str, x: Any, **named: Any) -> None:
@@ -40,8 +41,15 @@ def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto"
 
 @arguments.unwrapping
 def coefficients(
-    x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT, *, backend: str = "auto"
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    x: Any,
+    weight: Any,
+    alpha: Any,
+    bias: Any,
+    spec: MhcSpec = _mhc.DEFAULT,
+    *,
+    raw: bool = False,
+    backend: str = "auto",
+) -> tuple[jax.Array, ...]:
     """`h_pre`, `h_post` and `h_res` in float32, as `aggregate` and `combine` take them.
 
     Args:
@@ -49,10 +57,12 @@ def coefficients(
         weight: `[n * n + 2 * n, n * width]`. Its rows are those of `h_pre`, of `h_post`, and of the matrix by rows.
         alpha: `[3]`, the scale of each mapping's logits.
         bias: `[n * n + 2 * n]`.
+        raw: Leaves `h_res` as its logits, before `sinkhorn`, and adds each token's root mean square, as `[..., 1]`.
     """
     _check(backend, x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
-    return _mappings(_run(Project(), Unprojected(x, weight), backend), alpha, bias, x.shape[-2], spec, backend)
+    statistics = _run(Project(), Unprojected(x, weight), backend)
+    return _mappings(statistics, alpha, bias, x.shape[-2], spec, backend, raw=flag("raw", raw))
 
 
 @arguments.unwrapping

@@ -7,8 +7,17 @@ import torch
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._values import flag
 from torch_rope._ops.mhc.op.block import Close, Closing, Open, Opening
-from torch_rope._ops.mhc.op.coefficients import Logits, Mappings, Project, Projected, Sinkhorn, Statistics
+from torch_rope._ops.mhc.op.coefficients import (
+    Logits,
+    Mappings,
+    Project,
+    Projected,
+    Sinkhorn,
+    Statistics,
+    root_mean_square,
+)
 from torch_rope._ops.mhc.op.mixing import Aggregate, Combine, Gathered, Mixed
 from torch_rope._runtime import arguments, backends, compat, entry
 from torch_rope._runtime.repeats import repeatable
@@ -36,8 +45,9 @@ def coefficients(
     bias: torch.Tensor,
     spec: MhcSpec = _mhc.DEFAULT,
     *,
+    raw: bool = False,
     backend: str = "auto",
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """`h_pre`, `h_post` and `h_res` in float32, as `aggregate` and `combine` take them.
 
     Args:
@@ -45,11 +55,12 @@ def coefficients(
         weight: `[n * n + 2 * n, n * width]`. Its rows are those of `h_pre`, of `h_post`, and of the matrix by rows.
         alpha: `[3]`, the scale of each mapping's logits.
         bias: `[n * n + 2 * n]`.
+        raw: Leaves `h_res` as its logits, before `sinkhorn`, and adds each token's root mean square, as `[..., 1]`.
     """
-    settings = _mhc.key(spec), _check(x, weight=weight, alpha=alpha, bias=bias)
+    op = Mappings(_mhc.key(spec), _check(x, weight=weight, alpha=alpha, bias=bias), normalises=not flag("raw", raw))
     (statistics,) = entry.run(Project(), Projected(x, weight), backend)
-    h_pre, h_post, h_res = entry.run(Mappings(*settings), Statistics(statistics, alpha, bias), backend)
-    return h_pre, h_post, h_res
+    mappings = tuple(entry.run(op, Statistics(statistics, alpha, bias), backend))
+    return (*mappings, root_mean_square(statistics)) if raw else mappings
 
 
 @repeatable

@@ -164,17 +164,18 @@ def mappings(
     spec: MhcSpec,
     backend: str,
     run: Callable[[Op, Any, str], jax.Array] = dispatch.call,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    raw: bool = False,
+) -> tuple[jax.Array, ...]:
     """XLA fuses all of this but Sinkhorn."""
     projection, square = statistics[..., :-1], statistics[..., -1:]
-    if spec.eps_inside_root:
-        root = jnp.sqrt(square + spec.norm_eps)
-    else:  # An all-zero token has a gradient of zero.
-        root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square))) + spec.norm_eps
+    rms = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # At zero, its gradient is zero.
+    root = jnp.sqrt(square + spec.norm_eps) if spec.eps_inside_root else rms + spec.norm_eps
     alpha, bias = (sharding.resharded(each, jax.sharding.PartitionSpec()) for each in (alpha, bias))
     scales = jnp.concatenate([jnp.broadcast_to(alpha[group], size) for group, size in enumerate((n, n, n * n))])
     scales, bias = (jnp.expand_dims(each.astype(root.dtype), range(root.ndim - 1)) for each in (scales, bias))
     pre, post, res = jnp.split(scales * _divided(projection, root) + bias, [n, 2 * n], -1)
-    matrix = run(Sinkhorn(spec), Logits(res.reshape(*res.shape[:-1], n, n)), backend)
+    logits = res.reshape(*res.shape[:-1], n, n)
+    matrix = logits if raw else run(Sinkhorn(spec), Logits(logits), backend)
     h_res = matrix if spec.transposed else matrix.mT
-    return jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, h_res
+    found = jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, h_res
+    return (*found, rms) if raw else found
