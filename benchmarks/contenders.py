@@ -102,3 +102,32 @@ def decode(work: Workload, target: float, norm_target: float) -> list[Contender]
         ),
         Contender("torch.compile", functools.partial(_compiled(work), work.xs), work.checker(exact=False)),
     ]
+
+
+def training(work: Workload, backward: bool, target: float, norm_target: float | None) -> list[Contender]:
+    """Eager calls on tensors that need a gradient. Liger overwrites its tensors, so each contender has its own."""
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    tables = [work.per_channel(table[:, :, 0]) for table in peers.cos_sin(work)]
+    weights = tuple((1 + noise(x.shape[-1]) / 4).requires_grad_() for x in work.xs)
+
+    def step(function: Callable[[Any], Any], *others: torch.Tensor) -> Callable[[], Any]:
+        xs = tuple(x.transpose(1, 2).clone().requires_grad_() for x in work.xs)
+        grads = tuple(x.detach().clone() for x in xs)
+        return lambda: torch.autograd.grad(function(xs), (*xs, *others), grads) if backward else function(xs)
+
+    def norm(xs: Any, backend: str = "triton") -> Any:
+        return torch_rope.rms_norm_apply(xs, weights, work.spec, work.positions, layout="bhsd", backend=backend)
+
+    def rotate(xs: Any) -> Any:
+        return torch_rope.apply(xs, work.spec, work.positions, layout="bhsd", backend="triton")
+
+    def check(exact: bool) -> Callable[[Any], None]:
+        return lambda outs: work.checker(backward=backward, exact=exact)([out.transpose(1, 2) for out in outs])
+
+    wanted = [each.detach() for each in step(functools.partial(norm, backend="torch"), *weights)()]
+    return [
+        Contender("Liger", step(lambda xs: LigerRopeFunction.apply(*xs, *tables)), check(False)),
+        Contender("torch_rope", step(rotate), check(True), target),
+        Contender("with QK-norm", step(norm, *weights), within(wanted, 0.01), norm_target),
+    ]

@@ -190,6 +190,12 @@ SUITE = (
     Benchmark(
         "Host time", "llama-3.1, 16 tokens", _on("llama-3.1", contenders.decode, 0.4, 0.6, tokens=16), timer.wall_times
     ),
+    *(
+        Benchmark(
+            "Host time in training", name, _on("llama-3.1", contenders.training, *more, tokens=16), timer.wall_times
+        )
+        for name, *more in (("forward", False, 1.0, None), ("forward and backward", True, 1.0, 1.3))
+    ),
     _step("Llama training", models.transformers_training, "llama", 4, 2048),
     _step("Qwen3-VL text training", models.transformers_training, "qwen3-vl", 4, 2048),
     *_both_modes("Qwen3 training", models.transformers_training, "qwen3", 4, 2048, liger=True),
