@@ -93,6 +93,7 @@ def test_only_the_bridge_imports_the_other_framework(imports):
 DROP_IN_HELPERS = {
     "shared_specs._changes",  # The handle, and how a patch is made and undone.
     "shared_specs._patch",
+    "shared_specs._stock",  # Whether the host's code is still its own.
     "shared_specs._backends",  # One warning for each reason.
     "shared_specs._values",  # The check of a backend's name.
     "jax_rope._runtime.backends",  # Those names, and the report's obstacles.

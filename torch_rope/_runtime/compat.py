@@ -198,3 +198,10 @@ def constant(number: Any) -> Any:
 
 
 _values.fixers.append(constant)
+
+
+def hooks(module: Any) -> list[Any]:
+    """The functions that `is_hooked` looks for."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    tables = [getattr(module, name, {}) for name in names] + [getattr(_modules, f"_global{name}", {}) for name in names]
+    return [hook for table in tables for hook in table.values()]
