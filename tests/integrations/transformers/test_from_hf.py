@@ -1,5 +1,6 @@
 """`RopeSpec.from_hf` against each model's own code, and against transformers' own reading of a config."""
 
+import contextlib
 import copy
 import importlib
 import inspect
@@ -50,8 +51,10 @@ def rotations(config):
 
     for module in model.modules():
         if "Attention" in type(module).__name__:
-            rewrite = _rebinding.Rewrite(type(module), re.compile("^apply_rot"), recording, lambda it, _: it.__code__)
-            _rebinding.install(module, rewrite.subclass or type(module))
+            rewrite = _rebinding.Rewrite(
+                type(module), re.compile("^apply_rot"), recording, lambda it, _: it.__code__, contextlib.ExitStack()
+            )
+            _rebinding.swap(module, type(module), rewrite.subclass or type(module))
             module.register_forward_pre_hook(lambda module, _: layer.append(module))
         elif "Rotary" in type(module).__name__:
             module.register_forward_pre_hook(lambda _, args: seen.extend(args[1:2]))

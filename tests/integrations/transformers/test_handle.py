@@ -219,15 +219,17 @@ def test_the_report_gives_the_other_reasons(model, monkeypatch):
         assert "differs from k_norm in eps" in lines(handle)[1]
     with mock.patch.object(linecache, "getlines", return_value=[]), patch(model) as handle:
         assert "source of the layer's running code is not available" in lines(handle)[1]
-    original = modeling_qwen3.apply_rotary_pos_emb
 
-    def scaled(q, k, cos, sin, scale=1.0):
-        return original(q * scale, k, cos, sin)
+    def define(parameters):
+        """As another release of transformers might."""
+        result = "tuple(x * cos[:, None] + rotate_half(x) * sin[:, None] for x in (q * scale, k))"
+        exec(f"def apply_rotary_pos_emb({parameters}): return {result}", vars(modeling_qwen3), defined := {})
+        monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", defined["apply_rotary_pos_emb"])
 
-    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", scaled)
+    define("q, k, cos, sin, scale=1.0")
     with patch(model, backend="torch") as handle:
         assert lines(handle)[0].endswith("unless a call sets scale")
-    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", lambda *args: original(*args))
+    define("*args")
     with pytest.warns(RuntimeWarning, match="patched nothing.*its parameters"), patch(model) as handle:
         assert lines(handle)[0].startswith("apply_rotary_pos_emb runs as before: its parameters")
 

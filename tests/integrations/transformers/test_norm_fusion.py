@@ -226,7 +226,8 @@ def test_global_hooks_and_a_later_change_to_the_class_are_followed(qwen, kernels
         monkeypatch.setattr(Qwen3RMSNorm, "forward", lambda self, x: x.tanh())
         torch.testing.assert_close(qwen(IDS).logits, unpatched(IDS).logits)
     assert qwen.model.layers[0].self_attn.q_norm in seen
-    assert kernels() == [PLAIN] * 4
+    # With the `kernels` package the rotary function is a module, which a global hook must see too.
+    assert kernels() == [PLAIN] * (2 if isinstance(modeling_qwen3.apply_rotary_pos_emb, torch.nn.Module) else 4)
 
 
 @pytest.mark.parametrize("source", ["", "def (", "edited"])
@@ -283,7 +284,9 @@ def test_the_probe_reads_the_maths_whatever_the_callers_modes():
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
         norms = _norm_probe.identify([Qwen3RMSNorm(8, 1e-5), Gemma3RMSNorm(8), torch.nn.RMSNorm(8, 1e-3)])
-    found = [(each.eps, each.zero_centered, each.promotes, each.follows_autocast) for each in norms]
+    found = [
+        (dict(each.settings)[each.eps], each.zero_centered, each.promotes, each.follows_autocast) for each in norms
+    ]
     assert found == [(1e-5, False, True, False), (1e-6, True, False, False), (1e-3, False, False, True)]
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -316,7 +319,7 @@ def test_norms_that_liger_took_are_fused_once_they_have_their_own_forward_back(q
     with mock.patch.dict(vars(modeling_qwen3)):
         apply_liger_kernel_to_qwen3(model=qwen, rope=False, fused_linear_cross_entropy=False)
     with patch(qwen) as handle:
-        assert handle.report().count("its forward has been replaced on the instance") == 4
+        assert handle.report().count("has its forward replaced on the instance") == 4
     for layer in qwen.model.layers:
         del layer.self_attn.q_norm.forward, layer.self_attn.k_norm.forward
     assert patch(qwen).report().count("is fused with the rotation") == 4

@@ -132,13 +132,13 @@ def test_a_saved_forward_and_a_class_on_top_are_followed(llama, calls):
     assert (calls(), type(second).__name__) == (2, "Sharded")
 
 
-def test_code_that_changed_since_an_earlier_patch_is_probed_again(llama, monkeypatch):
+def test_code_that_changed_since_an_earlier_patch_is_left(llama, monkeypatch):
     patch(llama).undo()
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x, rotate=modeling_llama.rotate_half: -rotate(x))
     wanted = llama(IDS).logits
-    with patch(llama, backend="triton") as handle:
-        torch.testing.assert_close(llama(IDS).logits, wanted)
-    assert handle.patched == [FUNCTION]
+    with pytest.warns(RuntimeWarning, match="patched nothing"), patch(llama, backend="triton") as handle:
+        assert torch.equal(llama(IDS).logits, wanted)
+    assert handle.skipped == {FUNCTION: f"other code has replaced {modeling_llama.__name__}.rotate_half"}
 
 
 def test_super_is_followed_and_an_instances_own_forward_is_reported(llama, calls):

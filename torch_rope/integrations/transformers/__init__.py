@@ -11,7 +11,7 @@ from shared_specs._changes import Changes
 from shared_specs._patch import Patch
 from shared_specs._values import choice
 from torch_rope._runtime import backends
-from torch_rope.integrations.transformers import _pending, _probe, _rebinding
+from torch_rope.integrations.transformers import _guard, _probe, _rebinding
 from torch_rope.integrations.transformers._norm_fusion import Fusion
 from torch_rope.integrations.transformers._recipe import Recipe
 from torch_rope.integrations.transformers._report import Layer, describe
@@ -64,9 +64,9 @@ def patch(model: torch.nn.Module, *, backend: str = "auto") -> Patch:
                 swaps.append((module, current, new))
             rotary = {label: recipes[function] for label, function in rewrite.replaced.items() if rewrite.subclass}
             if rotary or rewrite.skipped:
-                layers.append(Layer(name, module, rotary, rewrite.skipped, fusion))
+                layers.append(Layer(name, module, rotary, rewrite.skipped, fusion, rewrite.guard))
             for attribute in fusion.partners:
-                _pending.warn_of_hub_kernel(getattr(module, attribute, None))
+                _guard.warn_of_hub_kernel(getattr(module, attribute, None))
         for module, current, new in swaps:
             changes.swap(module, "__class__", current, new, functools.partial(_rebinding.swap, module))
         patched = sorted({label for layer in layers for label in layer.rotary})

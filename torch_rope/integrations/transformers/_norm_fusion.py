@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torch_rope.integrations.transformers import _flow, _norm_probe, _pending
+from torch_rope.integrations.transformers._guard import nested
 from torch_rope.integrations.transformers._norm_probe import Norm
-from torch_rope.integrations.transformers._rebinding import add_global, nested
+from torch_rope.integrations.transformers._rebinding import add_global
 from torch_rope.integrations.transformers._recipe import Recipe
 
 

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torch_rope.integrations._norms import Kind
+from torch_rope.integrations._stock import Stock
+from torch_rope.integrations.transformers._guard import DECORATORS, HUB_KERNEL, pin_helpers
+
 _Settings = tuple[tuple[str, Any], ...]
 
 MAX_WIDTH = 8192  # The kernel takes no wider head.
-# Beside the `forward` that it sets on the instance, the `kernels` package notes here where that came from.
-HUB_KERNEL = "_kernel_repo"
 # A `forward` on the instance may come and go, so each call checks for one. Liger also sets the two that only print.
 _BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "forward", HUB_KERNEL, "extra_repr", "_get_name"])
 # Of x and of the weight.
@@ -24,15 +26,10 @@ _DTYPES = list(itertools.product((torch.float32, torch.bfloat16), repeat=2))
 _IGNORED_BY_AUTOCAST = ("__get__", "to", "float", "type_as", "add", "mul")
 
 
-@dataclass(frozen=True)
-class Norm:
-    """What every module of this class computes, given these methods and settings and a weight of this width."""
+@dataclass(frozen=True, kw_only=True)
+class Norm(Kind):
+    """What a trial showed every module of this kind to compute."""
 
-    cls: type
-    methods: _Settings
-    settings: _Settings
-    width: int
-    eps: float
     zero_centered: bool
     promotes: bool  # whether a wider weight widens the result
     follows_autocast: bool  # whether autocast might change the result's dtype
@@ -63,13 +60,10 @@ def _probe(cls: type, settings: _Settings, width: int) -> Norm | None:
     module: torch.nn.Module = object.__new__(cls)
     torch.nn.Module.__init__(module)
     vars(module).update(settings)
-    bases = [base for base in cls.__mro__ if base not in torch.nn.Module.__mro__]
-    names = {name for base in bases for name, member in vars(base).items() if isinstance(member, FunctionType)}
-    if "__call__" in names:
+    if (stock := _stock(cls)) is None:
         return None
-    methods = tuple((name, getattr(cls, name)) for name in sorted(names - {"__init__", "extra_repr"}))
-    candidates = [value for _, value in settings if type(value) is float and 2.0**-100 < value < 1]
-    for eps, zero_centered, promotes in itertools.product(candidates, (False, True), (False, True)):
+    candidates = [(name, value) for name, value in settings if type(value) is float and 2.0**-100 < value < 1]
+    for (name, eps), zero_centered, promotes in itertools.product(candidates, (False, True), (False, True)):
         try:
             for training, dtypes in itertools.product((False, True), _DTYPES):
                 _compare(module.train(training), width, eps, zero_centered, promotes, *dtypes)
@@ -78,8 +72,28 @@ def _probe(cls: type, settings: _Settings, width: int) -> Norm | None:
                 module.forward(torch.ones(1, 1, 1, width, dtype=torch.bfloat16))
         except Exception:  # Whatever it raises, it is not this norm.
             continue
-        return Norm(cls, methods, settings, width, eps, zero_centered, promotes, narrow.seen)
+        return Norm(
+            cls,
+            stock,
+            name,
+            settings,
+            width,
+            zero_centered=zero_centered,
+            promotes=promotes,
+            follows_autocast=narrow.seen,
+        )
     return None
+
+
+def _stock(cls: type) -> Stock | None:
+    """The class's methods and their helpers. None if a trial of `forward` would not show what later calls do."""
+    bases = [base for base in cls.__mro__ if base not in torch.nn.Module.__mro__]
+    names = {name for base in bases for name, member in vars(base).items() if isinstance(member, FunctionType)}
+    methods = sorted({"forward", *names} - {"__init__", "extra_repr", "reset_parameters"})
+    stock = Stock(*DECORATORS).watch(cls, "__call__", *methods)
+    for base, name in itertools.product(bases, methods):
+        pin_helpers(stock, vars(base).get(name))
+    return None if "__call__" in names or stock.replaced() else stock
 
 
 def _compare(

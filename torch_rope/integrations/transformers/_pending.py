@@ -5,16 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs._backends import warn_once
 from torch_rope import Tables, rms_norm_apply
 from torch_rope._runtime import compat
 from torch_rope._runtime.repeats import repeatable
-from torch_rope.integrations.transformers._norm_probe import HUB_KERNEL, Norm
+from torch_rope.integrations import _norms
+from torch_rope.integrations.transformers._guard import warn_of_hub_kernel
+from torch_rope.integrations.transformers._norm_probe import Norm
 from torch_rope.integrations.transformers._recipe import Recipe, is_left_to_the_compiler
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_ON_THE_HUB = "a hub kernel has replaced its forward. Call model.set_use_kernels(False), or load with use_kernels=False"
 
 
 class Pending:
@@ -44,7 +41,7 @@ class Pending:
 
     def described(self) -> "_Member":
         x, norm = self.x if self.heads is None else self.heads, self.norm
-        options = norm.eps, norm.zero_centered, self.heads is not None
+        options = getattr(self.module, norm.eps), norm.zero_centered, self.heads is not None
         return _Member(x, self.weight, self.transposed, options, norm.promotes)
 
 
@@ -69,7 +66,7 @@ def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
     def defer(module: Any, x: Any) -> Any:
         if torch.jit.is_tracing():
             return module(x)
-        norm = match(module, norms)
+        norm = _norms.match(module, "it", norms)
         if isinstance(norm, str):
             warn_of_hub_kernel(module)
         elif _takes(x, weight := module.weight, norm):
@@ -79,46 +76,8 @@ def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
     return defer
 
 
-def match(module: Any, norms: Sequence[Norm]) -> Norm | str:
-    """What the module computes as it is now, or why it has to run by itself."""
-    if not isinstance(module, torch.nn.Module):
-        return "it is not a module"
-    own = module.__dict__
-    if "forward" in own:
-        return _ON_THE_HUB if HUB_KERNEL in own else "its forward has been replaced on the instance"
-    if compat.is_hooked(module):
-        return "it has a hook, which must see its input and result"
-    for norm in norms:
-        if _is_as_probed(module, norm):
-            return norm
-    return "no trial showed it, as it is now, to be an RMS norm that multiplies by `weight` or `1 + weight`"
-
-
-def warn_of_hub_kernel(module: Any) -> None:
-    """transformers adds those unasked, so unlike a hook they are news to the user."""
-    if not torch.compiler.is_compiling() and HUB_KERNEL in getattr(module, "__dict__", ()):
-        warn_once(f"rope-kernels cannot fuse a QK-norm with its rotation: {_ON_THE_HUB}.")
-
-
-def _is_as_probed(module: Any, norm: Norm) -> bool:
-    # Across heads, the norms of q and k differ only in width.
-    if type(module) is not norm.cls or getattr(getattr(module, "weight", None), "shape", None) != (norm.width,):
-        return False
-    own = module.__dict__
-    for name, method in norm.methods:
-        if name in own or getattr(norm.cls, name) is not method:
-            return False
-    return all(name in own and own[name] == value for name, value in norm.settings)
-
-
-def takes_weight(weight: Any) -> bool:
-    return type(weight) in _PLAIN and weight.dtype in _DTYPES
-
-
 def _takes(x: Any, weight: Any, norm: Norm) -> bool:
-    if type(x) not in _PLAIN or x.is_nested or not takes_weight(weight):
-        return False
-    if x.dtype not in _DTYPES or x.device != weight.device:
+    if type(x) not in compat.PLAIN or x.is_nested or x.dtype not in _norms.DTYPES or x.device != weight.device:
         return False
     if norm.follows_autocast and (x.is_meta or torch.is_autocast_enabled(x.device.type)):
         return False

@@ -2,7 +2,8 @@
 
 The module gets a subclass whose methods are copies with some global names changed, and the replacements go into the
 same globals under those new names until the patch is undone. Nothing that other modules see changes, and
-`torch.compile` sees ordinary code.
+`torch.compile` sees ordinary code. A `Guard` hands each call back to the class while anything that was copied or
+replaced is no longer what the class would run.
 """
 
 import dis
@@ -10,13 +11,15 @@ import re
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
+
+from torch_rope.integrations.transformers._guard import Globals, Guard, foreign_code, nested
 
 _ORIGINAL = "_rope_kernels_original"
 
@@ -35,11 +38,12 @@ class Rewrite:
         wanted: re.Pattern[str],
         replace: Callable[[Any], Callable[..., Any] | str],
         edit: Callable[[FunctionType, set[str]], CodeType],
-        cleanup: ExitStack | None = None,
+        cleanup: ExitStack,
     ) -> None:
         self.replaced: dict[str, Callable[..., Any]] = {}  # the originals, by their full names
         self.skipped: dict[str, str] = {}
-        self._wanted, self._replace, self._edit, self._cleanup = wanted, replace, edit, cleanup or ExitStack()
+        self.guard = Guard()
+        self._wanted, self._replace, self._edit, self._cleanup = wanted, replace, edit, cleanup
         self._copies: dict[FunctionType, FunctionType] = {}
         own = {base: self._methods(base) for base in cls.__mro__ if base not in torch.nn.Module.__mro__}
         self.subclass = _subclass(cls, own) if any(own.values()) else None
@@ -51,7 +55,7 @@ class Rewrite:
             if not isinstance(function, FunctionType) or name.startswith("__"):
                 continue
             if (copy := self._copy(function)) is not function:
-                methods[name] = copy if function is member else staticmethod(copy)
+                methods[name] = self.guard.guarded(base, name, copy, is_static=function is not member)
             elif self._wanted.search(name):
                 self.skipped[f"{base.__module__}.{function.__qualname__}"] = "it is a method, which cannot be probed"
         return methods
@@ -64,6 +68,7 @@ class Rewrite:
         for name in {name for code in nested(function.__code__) for name in code.co_names} & namespace.keys():
             if (new := self._new_global(function, name)) is not namespace[name]:
                 renames[name] = add_global(namespace, name, new, self._cleanup)
+                self.guard.stock.pin(Globals(namespace), name)
         # A decorator holds the real method in its closure.
         closure = [self._new_cell(cell) for cell in function.__closure__ or ()]
         if renames or any(new is not old for new, old in zip(closure, function.__closure__ or (), strict=True)):
@@ -82,7 +87,7 @@ class Rewrite:
         is_helper = isinstance(value, FunctionType) and value.__globals__ is caller.__globals__
         new, reason = value, None
         if self._wanted.search(name) and callable(value):
-            found = self._replace(value)
+            found = foreign_code(caller.__globals__, name) or self._replace(value)
             new, reason = (value, found) if isinstance(found, str) else (found, None)
         probed = new is not value
         if is_helper and not probed:
@@ -93,6 +98,7 @@ class Rewrite:
             self.skipped[label] = reason
         elif probed:
             self.replaced[label] = value
+            self.guard.add_rotary(value)
         return new
 
     def _new_cell(self, cell: CellType) -> CellType:
@@ -100,9 +106,10 @@ class Rewrite:
             value = cell.cell_contents
         except ValueError:  # The cell is empty.
             return cell
-        return (
-            CellType(self._copy(value)) if isinstance(value, FunctionType) and self._copy(value) is not value else cell
-        )
+        if not isinstance(value, FunctionType) or self._copy(value) is value:
+            return cell
+        self.guard.cells.pin(cell, "cell_contents")
+        return CellType(self._copy(value))
 
 
 def add_global(namespace: dict[str, Any], label: str, value: Any, cleanup: ExitStack) -> str:
@@ -119,13 +126,6 @@ def _remove_global(namespace: dict[str, Any], name: str) -> None:
         namespace.pop(name, None)
     else:
         weakref.finalize(user, namespace.pop, name, None)
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def _only_loaded_as_global(code: CodeType, name: str) -> bool:
@@ -166,10 +166,6 @@ def is_bypassed(module: torch.nn.Module) -> bool:
     """Whether the instance has a `forward` of its own, which would not follow a change of class."""
     saved = _saved_methods(module, current_class(module), current_class(module))
     return "forward" in vars(module) and not any(method.__name__ == "forward" for method in saved.values())
-
-
-def install(module: torch.nn.Module, subclass: type) -> None:
-    swap(module, current_class(module), subclass)
 
 
 def swap(module: torch.nn.Module, old: type, new: type) -> None:

@@ -7,7 +7,9 @@ import torch
 
 from shared_specs._patch import where_it_runs
 from torch_rope._runtime import backends
-from torch_rope.integrations.transformers import _flow, _pending, _rebinding
+from torch_rope.integrations import _norms
+from torch_rope.integrations.transformers import _flow, _rebinding
+from torch_rope.integrations.transformers._guard import HUB_KERNEL, ON_THE_HUB, Guard
 from torch_rope.integrations.transformers._norm_fusion import Fusion
 from torch_rope.integrations.transformers._norm_probe import Norm
 from torch_rope.integrations.transformers._recipe import Recipe
@@ -21,6 +23,7 @@ class Layer(NamedTuple):
     rotary: Mapping[str, Recipe]  # the replaced functions that its class calls, by their full names
     left: Mapping[str, str]  # and the others, each with the reason
     fusion: Fusion
+    guard: Guard
 
 
 def describe(layers: Iterable[Layer], backend: str) -> Iterator[tuple[str, str]]:
@@ -28,6 +31,9 @@ def describe(layers: Iterable[Layer], backend: str) -> Iterator[tuple[str, str]]
         name = layer.name or "model"
         if _rebinding.is_bypassed(layer.module):
             yield name, "its forward has since been replaced on the instance, which may bypass the patch"
+        if reason := layer.guard.obstacle(layer.module):
+            yield name, f"runs as before: {reason}"
+            continue
         device = next((each.device for each in layer.module.parameters()), torch.get_default_device())
         obstacle = backends.device_obstacle(device, backend == backends.KERNEL)
         where = where_it_runs(backend, backends.PORTABLE, obstacle)
@@ -51,22 +57,17 @@ def _fate_of_norm(module: torch.nn.Module, attribute: str, fusion: Fusion) -> st
     found = {each: _match(getattr(module, each, None), fusion) for each in fusion.partners[attribute]}
     if isinstance(norm := found[attribute], str):
         return f"is not fused: {norm}"
+    eps = getattr(getattr(module, attribute), norm.eps)
     for partner, other in found.items():
         if isinstance(other, str):
             return f"is not fused: it shares the rotary call with {partner}, which is not"
-        if (other.eps, other.zero_centered) != (norm.eps, norm.zero_centered):
+        if getattr(getattr(module, partner), other.eps) != eps or other.zero_centered != norm.zero_centered:
             return f"is not fused: it differs from {partner} in eps, or in adding 1 to the weight"
-    sharded = ", if FSDP gathers its weight" if _is_sharded(getattr(module, attribute).weight) else ""
+    sharded = ", if FSDP gathers its weight" if hasattr(getattr(module, attribute).weight, "device_mesh") else ""
     return f"is fused with the rotation{sharded}" + (", except under autocast" if norm.follows_autocast else "")
 
 
 def _match(module: Any, fusion: Fusion) -> Norm | str:
-    norm = _pending.match(module, fusion.norms)
-    if isinstance(norm, str) or _is_sharded(module.weight) or _pending.takes_weight(module.weight):
-        return norm
-    return "its weight is not a plain 16- or 32-bit tensor"
-
-
-def _is_sharded(weight: Any) -> bool:
-    """Under FSDP, such a weight is a plain tensor again while its layer runs."""
-    return hasattr(weight, "device_mesh")
+    if HUB_KERNEL in getattr(module, "__dict__", ()):
+        return ON_THE_HUB
+    return _norms.match(module, "it", fusion.norms, gathered=True)
