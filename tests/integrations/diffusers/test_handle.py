@@ -76,17 +76,15 @@ def test_a_processor_of_the_users_own_is_left_and_survives_undo():
     assert double.processor is single.processor is own
 
 
-def test_a_stock_processor_with_other_code_is_left():
+def test_a_stock_processor_with_other_arguments_is_left():
     model, _ = build("flux")
     stock = type(model.get_submodule(DOUBLE).processor)
-
-    def changed(self, attn, hidden_states, new_option):
-        raise NotImplementedError
-
-    for module, reason in ((__name__, "other code has replaced"), (stock.__module__, "takes other arguments")):
-        changed.__module__ = module
-        with mock.patch.object(stock, "__call__", changed), pytest.warns(RuntimeWarning, match=reason):
+    source = f"class {stock.__name__}:\n    def __call__(self, attn, hidden_states, new_option): ..."
+    exec(source, newer := {"__name__": stock.__module__})  # As a later release might define it.
+    with mock.patch.object(stock, "__call__", newer[stock.__name__].__call__):
+        with pytest.warns(RuntimeWarning, match="takes other arguments"):
             assert patch(model).patched == []
+        assert stock.__call__ is newer[stock.__name__].__call__
 
 
 def test_another_version_of_diffusers_warns(monkeypatch):
@@ -114,8 +112,8 @@ def test_other_families_and_layers_without_a_rotation_are_listed():
     [
         (lambda attn: attn.norm_k.register_forward_hook(lambda *call: call[2] * 2), "norm_k has a hook"),
         (lambda attn: setattr(attn.norm_added_k, "eps", 1.0), "norm_added_q and norm_added_k differ in eps"),
-        (lambda attn: setattr(attn.norm_q, "eps", None), "norm_q has a bias, several dimensions or no eps"),
-        (lambda attn: setattr(attn, "norm_added_q", torch.nn.Identity()), "norm_added_q is of type Identity"),
+        (lambda attn: setattr(attn.norm_q, "eps", None), "norm_q (RMSNorm) is not known"),
+        (lambda attn: setattr(attn, "norm_added_q", torch.nn.Identity()), "norm_added_q (Identity) is not known"),
     ],
 )
 def test_a_norm_that_changes_after_the_patch_runs_as_a_module(change, reason):

@@ -67,13 +67,12 @@ def _is_attention(module: torch.nn.Module) -> bool:
 
 
 def _describe(layers: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    from torch_rope.integrations.diffusers import _norms
     from torch_rope.integrations.diffusers._processors import Processor
 
     for name, attn in layers.items():
         if not isinstance(attn.processor, Processor):
             yield name, f"its processor has since been replaced by {type(attn.processor).__name__}"
-        elif reason := _norms.obstacle(attn):
+        elif reason := attn.processor.obstacle(attn):
             yield name, f"runs as before: {reason}"
         else:
             backend, device = attn.processor.backend, next(attn.parameters()).device

@@ -3,9 +3,14 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from diffusers.models import embeddings
+
+from shared_specs._stock import call_method
+from torch_rope.integrations._stock import Stock
 from torch_rope.integrations.diffusers import _processors
 from torch_rope.integrations.diffusers._processors import Processor
 
@@ -40,10 +45,7 @@ def replacement(attn: Any, backend: str) -> type | str:
         if stock.__module__.startswith("diffusers."):
             return f"the patch has no counterpart of {stock.__name__}"
         return f"{stock.__name__} is not one of diffusers' own processors"
-    call = stock.__call__
-    if hasattr(call, "__wrapped__") or getattr(call, "__module__", None) != stock.__module__:
-        return f"other code has replaced {stock.__name__}.__call__"
-    if _parameters(stock) != _parameters(family):
+    if not Stock().watch(stock, "__call__").replaced() and _parameters(stock) != _parameters(family):
         return f"{stock.__name__} takes other arguments in this version of diffusers"
     if family is _processors.Wan and getattr(attn, "is_cross_attention", False):
         return "cross-attention has no rotation"
@@ -74,15 +76,34 @@ def _parameters(cls: type) -> list[str]:
     return list(inspect.signature(cls.__call__).parameters)
 
 
+class _CurrentCall:
+    """Leads `inspect.signature` to a class's `__call__` as it is now. diffusers drops the arguments that it lacks."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._cls.__call__
+
+
 @functools.cache
 def _subclass(stock: type, backend: str) -> type:
     """The backend belongs to the class, because diffusers' loaders make a processor anew from its class alone."""
+    family: Any = _family(stock)
+    skipped = Stock().watch(stock, "__call__", "apply_rotary_emb", "apply_rotary_emb_qwen")
+    if issubclass(family, _processors.Hunyuan):  # These import the function at each call.
+        skipped.watch(embeddings, "apply_rotary_emb")
+
+    def call(self: Processor, attn: Any, *args: Any, **kwargs: Any) -> Any:
+        return call_method(stock if self.obstacle(attn) else family, "__call__", self, attn, *args, **kwargs)
 
     def reduce(self: Any) -> tuple[Any, ...]:
         return _restore, (stock, backend), vars(self)
 
-    members = {"stock": stock, "backend": backend, "__reduce__": reduce}
-    made = type(f"Rope{stock.__name__}", (_family(stock) or Processor, stock), members)
+    call.__wrapped__ = _CurrentCall(stock)  # type: ignore[attr-defined]
+    settings = {"stock": stock, "host": sys.modules[stock.__module__], "skipped": skipped, "backend": backend}
+    made = type(f"Rope{stock.__name__}", (family, stock), settings | {"__call__": call, "__reduce__": reduce})
     # Skip-layer guidance looks a processor up by its exact class, in a registry that is private.
     with contextlib.suppress(ImportError, ValueError):
         from diffusers.hooks._helpers import AttentionProcessorRegistry
