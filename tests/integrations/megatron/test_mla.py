@@ -241,7 +241,8 @@ def test_someone_elses_change_is_kept_and_reported(fused, monkeypatch):
         assert "other code has replaced it" in handle.skipped[f"{FUSED}.{KV}"]
         names = {name.rpartition(".")[2] for name in handle.patched}
         assert "apply_rotary_pos_emb" in names
-        assert not names & set(_mla.NAMES)
+        assert QUERY in names
+        assert KV not in names
 
 
 def test_the_paths_that_bypass_the_patch_are_listed_if_they_exist():

@@ -1,5 +1,6 @@
 """`use_fused_mla_q_uproj`, through Megatron-Core's real layer and Transformer Engine's real Python."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -11,6 +12,7 @@ from shared_specs import _backends, reference
 from tests.integrations.megatron import engine, test_mla
 from tests.machine import DEVICE
 from tests.runtime.torch_side.helpers import tensor
+from torch_rope._runtime import backends
 from torch_rope.integrations.megatron import patch
 
 pytestmark = pytest.mark.megatron
@@ -126,8 +128,35 @@ def test_other_calls_go_to_the_engine(wrapper, one_rank, monkeypatch, change, re
     if "quantised" in change:
         w = wrapper.wrap_mxfp8(*(torch.zeros(size, dtype=torch.uint8) for size in (6144, 192) * 2), 192, 1, 1, 32)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)  # The first thing that the engine's own method imports.
-    with patch(), pytest.warns(RuntimeWarning, match=reason), pytest.raises(ImportError, match=r"cuda\.bindings"):
+    with (
+        patch(backend="triton"),
+        pytest.warns(RuntimeWarning, match=reason),
+        pytest.raises(ImportError, match=r"cuda\.bindings"),
+    ):
         wrapper.run(x, w, table, table, length, 1)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("backend", "hopper", "kernel", "reason"),
+    [
+        ("auto", False, None, "mla.project_q is made for Hopper"),
+        ("auto", True, None, None),
+        ("triton", False, None, None),
+        ("triton", False, print, "other code has replaced FusedMLAQUpProjRopeQuant._kernel"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:rope-kernels is running")
+def test_who_runs_the_product(wrapper, one_rank, monkeypatch, backend, hopper, kernel, reason):
+    x, w, table = (tensor(*shape, dtype=torch.bfloat16) for shape in ((32, 32), (192, 32), (32, 64)))
+    monkeypatch.setattr(backends, "is_hopper", lambda _: hopper)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with patch(backend="torch"), patch(backend=backend) as handle:
+        if kernel:
+            monkeypatch.setattr(wrapper, "_kernel", kernel)
+        with pytest.raises(ImportError, match=r"cuda\.bindings") if reason else contextlib.nullcontext():
+            wrapper.run(x, w, table, table, 32, 1)
+        assert (f"{RUN}: runs as before: {reason}" if reason else f"{RUN}: runs on") in handle.report()
 
 
 def test_without_the_engine_the_option_stays_off(one_rank):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.integrations.megatron.test_rotation import one_rank  # noqa: F401
+from tests.integrations.replacing import replaced
 from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import tensor
@@ -102,6 +103,7 @@ REFUSED = {
     "one norm": (NORMED, lambda layer: setattr(layer, "k_layernorm", None), "k_layernorm"),
     "other eps": (NORMED, lambda layer: setattr(layer.k_layernorm, "eps", 1e-3), "k_layernorm"),
     "own forward": (NORMED, lambda layer: setattr(layer.k_layernorm, "forward", torch.tanh), "k_layernorm"),
+    "hook": (NORMED, lambda layer: layer.k_layernorm.register_forward_hook(print), "k_layernorm has a hook"),
     "centring": (NORMED, lambda layer: setattr(layer.config, "layernorm_zero_centered_gamma", True), "q_layernorm"),
 }
 
@@ -113,6 +115,21 @@ def test_a_layer_that_would_change_is_refused(settings, change, reason):
         change(layer)
     with patch(backend="torch"), pytest.raises(ValueError, match=f"{reason}.*fused_single_qkv_rope=False"):
         step(layer, angles(), fused=True)
+
+
+def test_a_norms_class_with_other_code_is_refused():
+    with patch(backend="torch"), replaced(torch.nn.RMSNorm, "forward"):
+        with pytest.raises(ValueError, match=r"other code has replaced RMSNorm\.forward"):
+            step(build(**NORMED), angles(), fused=True)
+        step(build(**NORMED), angles(), fused=False)
+
+
+def test_megatrons_own_hooks_on_a_norm_are_no_obstacle():
+    """Its data parallelism puts one on every module, and the layer gathers the weights that it reads itself."""
+    layer = build(**NORMED)
+    hook = eval("lambda *_: None", {"__name__": "megatron.core.distributed.distributed_data_parallel"})
+    layer.q_layernorm.register_forward_pre_hook(hook)
+    assert len(compare(layer, angles())) == 2
 
 
 def test_the_remedy_works():

@@ -120,7 +120,8 @@ def test_padding_stays_finite_and_a_sequence_that_does_not_divide_gives_nan(util
 def test_where_transformer_engine_would_have_run_rows_stay_positions(utils):
     t, freqs, cu = tensor(48, 2, 16), tensor(48, 1, 1, 16), torch.tensor(CU, device=DEVICE)
     wanted = utils.apply_rotary_pos_emb(t, freqs[:24], settings(), cu, cp_group=group())
-    with mock.patch.object(utils, "fused_apply_rotary_pos_emb_thd", object()), patch():
+    exec("def fused_apply_rotary_pos_emb_thd(): ...", vars(utils), engine := {})  # As Megatron has it with the engine.
+    with mock.patch.multiple(utils, **engine), patch():
         torch.testing.assert_close(utils.apply_rotary_pos_emb(t, freqs, settings(apply_rope_fusion=True), cu), wanted)
 
 
@@ -142,8 +143,8 @@ def test_what_older_releases_hand_to_transformer_engine(utils, monkeypatch, rele
         assert torch.equal(rotate(t, freqs, fused, cu, 2.0, 24), 2 * (by_token if packed else by_position))
 
 
-@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd"])
-def test_someone_elses_change_is_kept_and_reported(utils, monkeypatch, name):
+def test_someone_elses_change_is_kept_and_reported(utils, monkeypatch):
+    name = "apply_rotary_pos_emb"
     original = getattr(utils, name)
     monkeypatch.setattr(utils, name, functools.wraps(original)(lambda t, freqs, **rest: original(t, freqs / 4, **rest)))
     before = utils.apply_rotary_pos_emb
@@ -204,8 +205,10 @@ def test_importers_before_and_after_are_rerouted_and_restored(utils, monkeypatch
 
 
 def test_what_we_do_not_know_goes_to_the_original_with_one_warning(utils, monkeypatch, launches):
-    source = "lambda t, freqs, config, cu_seqlens=None, shift=0: _original(t, freqs + shift, config, cp_group=0)"
-    newer = eval(source, vars(utils))  # As a later release would define it.
+    source = "def apply_rotary_pos_emb(t, freqs, config, cu_seqlens=None, shift=0):\n"
+    source += "    return _original(t, freqs + shift, config, cp_group=0)"
+    exec(source, vars(utils), defined := {})  # As a later release would define it.
+    newer = defined["apply_rotary_pos_emb"]
     monkeypatch.setattr(utils, "_original", utils.apply_rotary_pos_emb, raising=False)
     monkeypatch.setattr(utils, "apply_rotary_pos_emb", newer)
     monkeypatch.setattr(_backends, "_warned", set())

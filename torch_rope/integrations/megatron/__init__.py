@@ -9,6 +9,7 @@ from shared_specs._changes import Changes, lock
 from shared_specs._patch import Patch, where_it_runs
 from shared_specs._values import choice
 from torch_rope._runtime import backends
+from torch_rope.integrations._stock import Stock
 from torch_rope.integrations.megatron import _q_projection, _qkv
 from torch_rope.integrations.megatron._config import without_engine_checks
 from torch_rope.integrations.megatron._rerouting import Rerouting
@@ -22,7 +23,7 @@ def patch(*, backend: str = "auto") -> Patch:
     """Reroutes `apply_rotary_pos_emb` and the fused MLA and mHC functions in every module, and `fused_single_qkv_rope`.
 
     That option and `apply_rope_fusion` then do without Transformer Engine. Call it before building the config.
-    With the engine, the kernel of `use_fused_mla_q_uproj` is rerouted too, and warns that it is not fully tested.
+    With the engine, the kernel of `use_fused_mla_q_uproj` is rerouted too, if `backend` names one of ours.
     Of several patches, the newest that has not been undone sets the backend.
     """
     global _latest
@@ -38,16 +39,21 @@ def patch(*, backend: str = "auto") -> Patch:
             changes.set(
                 TransformerConfig, "__post_init__", without_engine_checks(TransformerConfig.__post_init__, rerouting)
             )
-        others = _qkv.reroute(rerouting.attention, changes, backend) if rerouting.attention else []
-        others += _q_projection.reroute(rerouting.q_projection, changes, backend) if rerouting.q_projection else []
-        describe = functools.partial(_describe, rerouting, others)
-        return changes.commit(sorted(rerouting.names() + others), rerouting.skipped, describe)
+        packed = _qkv.reroute(rerouting.qkv, changes, backend) if rerouting.qkv else {}
+        names = [*rerouting.names(), *packed]
+        if rerouting.q_projection:
+            _q_projection.reroute(rerouting.q_projection, changes, backend)
+            names.append(rerouting.q_projection.name)
+        return changes.commit(sorted(names), rerouting.skipped, functools.partial(_describe, rerouting, packed))
 
 
-def _describe(rerouting: Rerouting, others: list[str]) -> Iterator[tuple[str, str]]:
+def _describe(rerouting: Rerouting, packed: dict[str, Stock]) -> Iterator[tuple[str, str]]:
     """The patch sees no model, so it reports on functions, as they would run on this machine."""
     if (backend := rerouting.backend) is not None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         where = where_it_runs(backend, backends.PORTABLE, backends.device_obstacle(device, backend == backends.KERNEL))
-        yield from ((f"{each.__module__}.{each.__name__}", where) for each in rerouting.routes)
-        yield from ((name, where) for name in others)
+        routes = {f"{each.__module__}.{each.__name__}": route.skipped for each, route in rerouting.routes.items()}
+        reasons = {name: stock.replaced() for name, stock in (routes | packed).items()}
+        if rerouting.q_projection:
+            reasons[rerouting.q_projection.name] = rerouting.q_projection.obstacle(backend, device)
+        yield from ((name, f"runs as before: {reason}" if reason else where) for name, reason in reasons.items())

@@ -33,7 +33,13 @@ _OURS: dict[str, Callable[..., Any]] = {
     "fused_h_post_bda": _combine,
     "fused_proj_rms_compute_h": mappings_with_logits,
 }
-NAMES = tuple(_OURS)
+# Each function, with a pattern for the names of what it calls.
+NAMES = {
+    "fused_sinkhorn": "(?<!^fused_)sinkhorn",
+    "fused_h_aggregate": "(?<!^fused_)h_?aggregate",
+    "fused_h_post_bda": "(?<!^fused_)h_?post_?bda",
+    "fused_proj_rms_compute_h": "(?<!^fused_)proj_?rms",
+}
 
 
 class ReroutedMhc(Route):

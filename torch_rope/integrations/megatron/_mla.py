@@ -9,13 +9,14 @@ from torch_rope import ContextParallel, Tables, apply, make_positions, mla
 from torch_rope._runtime import compat
 from torch_rope.integrations.megatron._route import Route
 
-NAMES = (
-    "fused_apply_mla_rope_for_q",
-    "fused_apply_mla_rope_for_kv",
-    "fused_mla_rope_inplace",
-    "fused_mla_rope_out_of_place",
-    "fused_mla_rope_kv_split",
-)
+# Each function, with a pattern for the names of what it calls.
+NAMES = {
+    "fused_apply_mla_rope_for_q": "mla_?rope_?inplace|RotaryEmbQ",
+    "fused_apply_mla_rope_for_kv": "mla_?rope_?kv_?split$|RotaryEmbKV",
+    "fused_mla_rope_inplace": "MLARoPEInplace",
+    "fused_mla_rope_out_of_place": "mla_?rope_?inplace",
+    "fused_mla_rope_kv_split": "MLARoPEKVSplit",
+}
 _SYNONYMS = {
     "kv": "t",
     "qk_head_dim": "nope_dim",

@@ -5,12 +5,15 @@ so the norm before it, the backward pass, and the decision whether the machine c
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shared_specs._changes import Changes
+from shared_specs._stock import is_defined_as
 from torch_rope import Tables, mla
+from torch_rope._runtime import backends
+from torch_rope.integrations._stock import Stock
 from torch_rope.integrations.megatron._route import warn
 
 OPTION = "use_fused_mla_q_uproj"
@@ -23,8 +26,24 @@ _HEAD, _ROTARY = 192, 64  # The method is not told the widths, since cuDNN's ker
 _UNCHECKED = "has not been run on a Blackwell GPU or with Transformer Engine's compiled extension"
 
 
-def find() -> tuple[Any, str]:
-    """The engine's class, if its `run` can be rerouted, and what of the option is left as it is."""
+class Option(NamedTuple):
+    wrapper: Any  # the engine's class
+    run: Any  # its method, before any patch
+    skipped: Stock  # what that would run
+
+    @property
+    def name(self) -> str:
+        return f"{self.wrapper.__module__}.{_WRAPPER}.run"
+
+    def obstacle(self, backend: str, device: torch.device) -> str | None:
+        """Why the engine's method runs, whatever the call."""
+        if backend == "auto" and not backends.is_hopper(device):
+            return "mla.project_q is made for Hopper, so backend='auto' keeps cuDNN's kernel on other GPUs"
+        return self.skipped.replaced()
+
+
+def find() -> tuple[Option | None, str]:
+    """The option, if it can be rerouted, and what of it is left as it is."""
     from megatron.core.transformer import multi_latent_attention
 
     wrapper = getattr(multi_latent_attention, _WRAPPER, None)
@@ -32,25 +51,26 @@ def find() -> tuple[Any, str]:
         return None, f"Megatron ignores this option without Transformer Engine's {_WRAPPER}"
     for name, parameters in _SIGNATURES.items():
         method = getattr(wrapper, name, None)
-        if not getattr(method, "__globals__", {}).get("__name__", "").startswith("transformer_engine."):
+        if not is_defined_as(method, ["transformer_engine.*"]):
             return None, f"{_WRAPPER}.{name} is missing, or other code has replaced it"
         if list(inspect.signature(getattr(wrapper, name)).parameters) != parameters:
             return None, f"this release's {_WRAPPER}.{name} has arguments that the patch does not know"
-    return wrapper, (
+    return Option(wrapper, wrapper.run, Stock("functools").watch(wrapper, "_kernel")), (
         "its norm, its backward pass and any MXFP8 weights stay with Transformer Engine. "
-        f"The rest runs on mla.project_q, which for this option {_UNCHECKED}"
+        f"For the rest, mla.project_q {_UNCHECKED}"
     )
 
 
-def reroute(wrapper: Any, changes: Changes, backend: str) -> list[str]:
-    """Returns the name of the method."""
-    original = wrapper.run
+def reroute(option: Option, changes: Changes, backend: str) -> None:
+    wrapper = option.wrapper
 
     def run(x: Any, w: Any, cos: torch.Tensor, sin: torch.Tensor, s: int, b: int) -> tuple[Any, Any]:
         """The query, and what the weight's gradient needs. `x`, `cos` and `sin` have `s * b` rows."""
+        if option.obstacle(backend, x.device):
+            return option.run(x, w, cos, sin, s, b)
         if reason := _obstacle(x, w, cos, s):
             warn(f"rope-kernels is leaving {OPTION} to Transformer Engine: {reason}")
-            return original(x, w, cos, sin, s, b)
+            return option.run(x, w, cos, sin, s, b)
         warn(f"rope-kernels is running {OPTION} on mla.project_q. That {_UNCHECKED}, so compare with an unpatched run.")
         cos, sin = (table.unflatten(0, (s, b)).transpose(0, 1) for table in (cos, sin))
         tables = Tables(cos, sin, rotary_dim=_ROTARY, pairing="adjacent_to_half", placement="trailing")
@@ -68,7 +88,6 @@ def reroute(wrapper: Any, changes: Changes, backend: str) -> list[str]:
             wrapper.run = new
 
     changes.swap(wrapper, "run", vars(wrapper)["run"], staticmethod(run), put)
-    return [f"{wrapper.__module__}.{_WRAPPER}.run"]
 
 
 def _obstacle(x: Any, w: Any, cos: torch.Tensor, length: int) -> str | None:

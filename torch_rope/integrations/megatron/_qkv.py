@@ -5,16 +5,23 @@ The attention layer calls one of two fused functions, and tells neither of them 
 """
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from shared_specs._changes import Changes
+from shared_specs._stock import is_defined_as
 from torch_rope import QkNorm, Tables, qkv
+from torch_rope.integrations import _norms
+from torch_rope.integrations._stock import Stock
+from torch_rope.integrations.megatron._route import parts, warn
 
 _PLAIN, _NORMED, _GATE = "apply_fused_qkv_rotary_pos_emb", "fused_qkv_qknorm_rope", "_can_fuse_qk_norm_rope"
 _ABSENT = object()
+# Megatron's own hooks gather a module's weight, which the layer sees to itself.
+_NORMS = (_norms.kind(torch.nn.RMSNorm, Stock("megatron.core.")),)
 _Split = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
@@ -24,14 +31,35 @@ def obstacle(attention: ModuleType) -> str | None:
     if gate is None or not hasattr(attention, "HAVE_FUSED_QKV_ROPE"):
         return "with this option, Transformer Engine rotates the packed QKV"
     for function in filter(None, (gate, getattr(attention, _PLAIN, None), getattr(attention, _NORMED, None))):
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        if not home.startswith(("megatron.core.", "transformer_engine.")):
+        if not is_defined_as(function, ["megatron.core.*", "transformer_engine.*"]):
             return "other code has replaced one of its functions, and the kernel would discard that change"
     return None
 
 
-def reroute(attention: ModuleType, changes: Changes, backend: str) -> list[str]:
-    """Returns the names of the two functions."""
+class Option:
+    """What the option is made of before any patch."""
+
+    def __init__(self, attention: ModuleType) -> None:
+        self.attention = attention
+        self.gate = getattr(attention.Attention, _GATE)
+        self.functions: dict[str, Any] = {name: getattr(attention, name, None) for name in (_PLAIN, _NORMED)}
+        self.skipped = {
+            name: parts(sys.modules[function.__module__], "^_?FusedQKV|^_freqs_2d") if function else Stock()
+            for name, function in self.functions.items()
+        }
+
+    def guarded(self, name: str, ours: Callable[..., _Split]) -> Callable[..., _Split]:
+        def call(*args: Any, **kwargs: Any) -> _Split:
+            if reason := self.skipped[name].replaced():
+                warn(f"rope-kernels is leaving a call to Megatron's own {name}: {reason}")
+            return (self.functions[name] if reason else ours)(*args, **kwargs)
+
+        return call
+
+
+def reroute(option: Option, changes: Changes, backend: str) -> dict[str, Stock]:
+    """Returns the names of the two functions, each with what it stands in for."""
+    attention = option.attention
 
     def plain(mixed_qkv: torch.Tensor, q_freqs: torch.Tensor, k_freqs: torch.Tensor, widths: list[int]) -> _Split:
         return _split(mixed_qkv, q_freqs, k_freqs, widths[0] // widths[1], None, backend)
@@ -49,6 +77,18 @@ def reroute(attention: ModuleType, changes: Changes, backend: str) -> list[str]:
         norm = QkNorm(q_weight, k_weight, eps=eps, zero_centered=zero_centered_gamma)
         return _split(mixed_qkv, q_freqs, k_freqs, num_query_heads_per_group, norm, backend)
 
+    def can_fuse(layer: Any) -> bool:
+        """Megatron asks at every call. To a no, it would raise an error that gives no reason."""
+        if not layer.config.fused_single_qkv_rope:
+            return False
+        # Megatron itself fuses Transformer Engine's norms, and takes no notice of their hooks and code.
+        if (reason := _unfusable(layer)) and not option.gate(layer):
+            raise ValueError(
+                f"fused_single_qkv_rope would change this layer's results: {reason}. Set fused_single_qkv_rope=False; "
+                "the rotation then still runs on rope-kernels"
+            )
+        return True
+
     def put_plain(old: Any, new: Any) -> None:
         """Without Transformer Engine, the module has no such name."""
         if vars(attention).get(_PLAIN, _ABSENT) is old:
@@ -56,21 +96,11 @@ def reroute(attention: ModuleType, changes: Changes, backend: str) -> list[str]:
             if new is _ABSENT:
                 delattr(attention, _PLAIN)
 
-    changes.swap(attention, _PLAIN, vars(attention).get(_PLAIN, _ABSENT), plain, put_plain)
-    changes.set(attention, _NORMED, normed)
+    changes.swap(attention, _PLAIN, vars(attention).get(_PLAIN, _ABSENT), option.guarded(_PLAIN, plain), put_plain)
+    changes.set(attention, _NORMED, option.guarded(_NORMED, normed))
     changes.set(attention, "HAVE_FUSED_QKV_ROPE", False)  # True would let a layer without norms pass unasked.
-    changes.set(attention.Attention, _GATE, _can_fuse)
-    return [f"{attention.__name__}.{name}" for name in (_PLAIN, _NORMED)]
-
-
-def _can_fuse(layer: Any) -> bool:
-    """Megatron asks at every call. To a no, it would raise an error that gives no reason."""
-    if layer.config.fused_single_qkv_rope and (reason := _unfusable(layer)):
-        raise ValueError(
-            f"fused_single_qkv_rope would change this layer's results: {reason}. Set fused_single_qkv_rope=False; "
-            "the rotation then still runs on rope-kernels"
-        )
-    return bool(layer.config.fused_single_qkv_rope)
+    changes.set(attention.Attention, _GATE, can_fuse)
+    return {f"{attention.__name__}.{name}": stock for name, stock in option.skipped.items()}
 
 
 def _unfusable(layer: Any) -> str | None:
@@ -82,18 +112,13 @@ def _unfusable(layer: Any) -> str | None:
     if config.num_query_groups < layer.world_size:
         return "with fewer query groups than tensor-parallel ranks, Megatron does not pick out this rank's queries"
     for name in ("q_layernorm", "k_layernorm") if layer._has_qk_norm() else ():
-        if not _is_rms_norm(getattr(layer, name), config):
-            return f"{name} is not a plain RMSNorm with the config's layernorm_epsilon and zero-centring"
+        norm = getattr(layer, name)
+        if isinstance(found := _norms.match(norm, name, _NORMS), str):
+            return found
+        # Megatron reads the weight from the module, but the settings from the config.
+        if norm.weight is None or norm.eps != config.layernorm_epsilon or config.layernorm_zero_centered_gamma:
+            return f"{name} lacks a weight, or the config's layernorm_epsilon or zero-centring"
     return None
-
-
-def _is_rms_norm(norm: Any, config: Any) -> bool:
-    """Megatron reads the weight from the module, but the settings from the config."""
-    engine = getattr(sys.modules.get("transformer_engine.pytorch"), "RMSNorm", None)
-    if type(norm) not in (torch.nn.RMSNorm, engine) or "forward" in norm.__dict__ or norm.weight is None:
-        return False
-    zero_centered = getattr(norm, "zero_centered_gamma", False)
-    return bool(norm.eps == config.layernorm_epsilon and zero_centered == config.layernorm_zero_centered_gamma)
 
 
 def _split(

@@ -3,15 +3,15 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch_rope.integrations.megatron import _mhc, _mla, _q_projection, _qkv
+from shared_specs._stock import is_defined_as
+from torch_rope.integrations.megatron import _mhc, _mla, _q_projection, _qkv, _rotation
 from torch_rope.integrations.megatron._bypasses import bypasses
-from torch_rope.integrations.megatron._rotation import Rerouted
-from torch_rope.integrations.megatron._route import Route
+from torch_rope.integrations.megatron._route import DECORATORS, Route, parts
 
 _Function = Callable[..., Any]
 
@@ -19,7 +19,6 @@ _FUSIONS = (
     ("megatron.core.fusions.fused_mla_yarn_rope_apply", _mla.NAMES, _mla.ReroutedMla),
     ("megatron.core.fusions.fused_mhc_kernels", _mhc.NAMES, _mhc.ReroutedMhc),
 )
-_PARTS = ("apply_rotary_pos_emb", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd", "_rotate_half")
 
 
 class Rerouting:
@@ -32,21 +31,19 @@ class Rerouting:
 
         self.backend: str | None = None
         self.routes: dict[_Function, Route] = {}
-        self.attention: ModuleType | None = None  # Set if its `fused_single_qkv_rope` can be rerouted.
-        self.q_projection: Any = None  # Transformer Engine's class, if `use_fused_mla_q_uproj` can be rerouted.
-        self.skipped = _altered(rope_utils, _PARTS)
+        self._parts: dict[Route, tuple[ModuleType, str]] = {}  # where each route finds what it stands in for
+        self.qkv: _qkv.Option | None = None  # Set if `fused_single_qkv_rope` can be rerouted.
+        self.q_projection: _q_projection.Option | None = None  # Set if `use_fused_mla_q_uproj` can be rerouted.
+        self.skipped = _altered(rope_utils, ["apply_rotary_pos_emb"])
         if not self.skipped:
-            original, has_engine = (
-                rope_utils.apply_rotary_pos_emb,
-                rope_utils.fused_apply_rotary_pos_emb_thd is not None,
-            )
-            self.routes[original] = Rerouted(original, core.__version__, has_engine, backend)
+            has_engine = rope_utils.fused_apply_rotary_pos_emb_thd is not None
+            route = _rotation.Rerouted(rope_utils.apply_rotary_pos_emb, core.__version__, has_engine, backend)
+            self.routes[rope_utils.apply_rotary_pos_emb] = route
+            self._parts[route] = rope_utils, _rotation.PARTS
             for path, names, kind in _FUSIONS:
-                found, left = _routes(path, names, kind, backend)
-                self.routes |= found
-                self.skipped |= left
+                self._add_routes(path, names, kind, backend)
             if (reason := _qkv.obstacle(attention)) is None:
-                self.attention = attention
+                self.qkv = _qkv.Option(attention)
             elif hasattr(TransformerConfig, "fused_single_qkv_rope"):
                 self.skipped[f"{TransformerConfig.__module__}.TransformerConfig.fused_single_qkv_rope"] = reason
             if hasattr(MLATransformerConfig, _q_projection.OPTION):
@@ -62,26 +59,25 @@ class Rerouting:
         self.backend = backend
         for route in self.routes.values():
             route.backend = backend
+            route.skipped = parts(*self._parts[route])  # Only now, since some parts are routes themselves.
 
     def names(self) -> list[str]:
         """Under which the modules now hold a replacement."""
         return sorted(f"{module}.{name}" for module, _, name in _holders(self._replacements.values()))
 
-
-def _routes(
-    path: str, names: Iterable[str], route: Callable[..., Route], backend: str
-) -> tuple[dict[_Function, Route], dict[str, str]]:
-    """And what is skipped. They call one another, so a change to one of them leaves them all."""
-    if importlib.util.find_spec(path) is None:
-        return {}, {}
-    try:
-        module = importlib.import_module(path)
-    except Exception as error:  # Megatron does without this module too, whatever it raises.
-        return {}, {path: f"it cannot be imported: {error}"}
-    if altered := _altered(module, names):
-        return {}, altered
-    functions = {name: getattr(module, name, None) for name in names}
-    return {each: route(name, each, backend) for name, each in functions.items() if each}, {}
+    def _add_routes(self, path: str, names: Mapping[str, str], kind: Callable[..., Route], backend: str) -> None:
+        if importlib.util.find_spec(path) is None:
+            return
+        try:
+            module = importlib.import_module(path)
+        except Exception as error:  # Megatron does without this module too, whatever it raises.
+            self.skipped[path] = f"it cannot be imported: {error}"
+            return
+        self.skipped |= _altered(module, names)
+        for name, pattern in names.items():
+            if (function := getattr(module, name, None)) and f"{path}.{name}" not in self.skipped:
+                self.routes[function] = kind(name, function, backend)
+                self._parts[self.routes[function]] = module, pattern
 
 
 def _replacement(original: _Function, route: Route) -> _Function:
@@ -94,14 +90,8 @@ def _replacement(original: _Function, route: Route) -> _Function:
 
 def _altered(module: ModuleType, names: Iterable[str]) -> dict[str, str]:
     reason = "other code has replaced it, and the kernel would discard that change"
-    return {f"{module.__name__}.{name}": reason for name in names if not _is_own(getattr(module, name, None), module)}
-
-
-def _is_own(function: Any, module: ModuleType) -> bool:
-    namespace = getattr(function, "__globals__", {})
-    if namespace.get("__name__") == "megatron.core.utils":  # Older releases mark some functions as experimental.
-        return _is_own(getattr(function, "__wrapped__", module), module)
-    return function is None or namespace is vars(module)
+    functions = {f"{module.__name__}.{name}": getattr(module, name, None) for name in names}
+    return {name: reason for name, each in functions.items() if each and not is_defined_as(each, [name], DECORATORS)}
 
 
 def _holders(functions: Iterable[_Function]) -> list[tuple[str, dict[str, Any], str]]:

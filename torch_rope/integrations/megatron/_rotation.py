@@ -20,6 +20,7 @@ _OPTIONS: dict[str, Any] = {
     "mla_output_remove_interleaving": False,
     "max_seqlen": None,
 }
+PARTS = "^_apply_rotary_pos_emb|^fused_apply_rotary|^_rotate_half|^_get_thd_freqs"
 _REQUIRED = ("t", "freqs", "config")
 
 
@@ -35,12 +36,13 @@ class Rerouted(Route):
         if call["mla_rotary_interleaved"] is None:
             call["mla_rotary_interleaved"] = call["config"].multi_latent_attention
         obstacle = self._unknown(given, self._known) or _obstacle(**call)
-        if obstacle is None:
-            return self._rotate(backend, **call)
+        return self._leave(given, obstacle) if obstacle else self._rotate(backend, **call)
+
+    def _leave(self, given: dict[str, Any], reason: str) -> Any:
         if given["config"].apply_rope_fusion and not self._has_engine:
             given["config"] = copy.copy(given["config"])
             given["config"].apply_rope_fusion = False
-        return self._leave(given, obstacle)
+        return super()._leave(given, reason)
 
     def _rotate(
         self,
