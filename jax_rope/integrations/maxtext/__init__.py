@@ -16,9 +16,10 @@ from jax_rope._runtime import backends
 from jax_rope.integrations.maxtext import _norms
 from jax_rope.integrations.maxtext._bypasses import own_rotation, why_uncalled
 from jax_rope.integrations.maxtext._modules import is_known, rotate
-from jax_rope.integrations.maxtext._norms import ORIGINAL, original_class
+from jax_rope.integrations.maxtext._norms import ORIGINAL, original_class, stock_code
 from shared_specs._changes import Changes
 from shared_specs._patch import Patch, where_it_runs
+from shared_specs._stock import call_method
 from shared_specs._values import choice
 
 __all__ = ["patch"]
@@ -38,7 +39,9 @@ def patch(model: nnx.Module, *, backend: str = "auto") -> Patch:
         raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
     choice("backend", backend, backends.BACKENDS)
     modules = {tuple(path): module for path, module in nnx.iter_modules(model)}
-    patched, skipped, replacements = [], {}, {}
+    patched: dict[str, Any] = {}
+    skipped: dict[str, str] = {}
+    replacements: dict[int, Any] = {}
     with Changes() as changes:
         for path, holder in modules.items():
             holders = [modules[path[:end]] for end in range(len(path) + 1) if path[:end] in modules]
@@ -54,7 +57,7 @@ def patch(model: nnx.Module, *, backend: str = "auto") -> Patch:
                     skipped[_name((*path, attribute))] = found
                 else:
                     changes.set(holder, attribute, found)
-                    patched.append(_name((*path, attribute)))
+                    patched[_name((*path, attribute))] = found
         for path, module in modules.items():
             if _is_rotary(module) and id(module) not in replacements:
                 skipped[_name(path)] = "it is not an attribute of a module, so it cannot be swapped"
@@ -64,7 +67,7 @@ def patch(model: nnx.Module, *, backend: str = "auto") -> Patch:
             for path, layer in layers.items()
             for attribute, norm in _norms.norms_of(layer).items()
         }
-        return changes.commit(patched, skipped, functools.partial(_describe, patched, backend, layers, apart))
+        return changes.commit(list(patched), skipped, functools.partial(_describe, patched, backend, layers, apart))
 
 
 def _name(path: _Path) -> str:
@@ -72,10 +75,12 @@ def _name(path: _Path) -> str:
 
 
 def _describe(
-    names: list[str], backend: str, layers: dict[_Path, Any], apart: dict[_Path, str | None]
+    patched: dict[str, Any], backend: str, layers: dict[_Path, Any], apart: dict[_Path, str | None]
 ) -> Iterator[tuple[str, str]]:
     obstacle = None if backend == backends.INTERPRET else backends.device_obstacle(backends.platform_of(None))
-    yield from ((name, where_it_runs(backend, backends.PORTABLE, obstacle)) for name in names)
+    for name, module in patched.items():
+        reason = _replaced(module)
+        yield name, f"runs as before: {reason}" if reason else where_it_runs(backend, backends.PORTABLE, obstacle)
     for path, layer in layers.items():
         norms = _norms.norms_of(layer)
         if not norms and getattr(layer, "use_qk_norm", False):
@@ -85,6 +90,10 @@ def _describe(
             if reason is None and not hasattr(norm, ORIGINAL):
                 reason = "it was added after the patch"
             yield _name((*path, attribute)), f"is not fused: {reason}" if reason else "is fused with the rotation"
+
+
+def _replaced(module: Any) -> str | None:
+    return stock_code(original_class(module)).replaced(module)
 
 
 def _rotary_of(layer: Any) -> Any:
@@ -107,14 +116,14 @@ def _replacement(module: Any, backend: str) -> Any:
     cls = original_class(module)
     if not is_known(cls):
         return f"{cls.__name__} is not one of MaxText's plain, partial, Llama, YaRN and mRoPE modules"
-    return _disagreement(_agrees, module, cls) or _as(module, _subclass(cls, backend))
+    return _replaced(module) or _disagreement(_agrees, module, cls) or _as(module, _subclass(cls, backend))
 
 
 def _why_apart(layer: Any, norm: Any) -> str | None:
     """Why this norm cannot join its layer's rotation, if that is so."""
     if not hasattr(_rotary_of(layer), ORIGINAL):
         return "the layer's rotary module is left as it was"
-    return _norms.norm_obstacle(norm) or _norms.layer_obstacle(layer, norm)
+    return _replaced(_rotary_of(layer)) or _norms.norm_obstacle(norm) or _norms.layer_obstacle(layer, norm)
 
 
 def _fuse(layer: Any, norm: Any, changes: Changes) -> str | None:
@@ -173,6 +182,8 @@ def _subclass(cls: Any, backend: str) -> type:
 
     @functools.wraps(cls.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        if _replaced(self):
+            return call_method(cls, "__call__", self, *args, **kwargs)
         # Tracing the original checks the arguments as MaxText does, and tells the result's dtype.
         dtype = jax.eval_shape(lambda: cls.__call__(self, *args, **kwargs)).dtype
         return rotate(self, cls, dtype, backend, *args, **kwargs)

@@ -7,9 +7,12 @@ other reader gets a true result, so no guess about the attention's code can make
 
 import functools
 import weakref
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
+
+from shared_specs._stock import Stock, call_method
 
 ORIGINAL = "_rope_kernels_original"  # The attribute in which a class of ours keeps the one that it stands for.
 _ATTENTION = "maxtext.layers.attentions.Attention"
@@ -46,11 +49,20 @@ def original_class(module: Any) -> type:
 
 
 @functools.cache
+def stock_code(cls: type) -> Stock:
+    """All that a call of one of MaxText's norms or rotary modules may run."""
+    bases = [base for base in cls.__mro__ if _full_name(base).startswith("maxtext.")]
+    kinds = property, staticmethod, FunctionType
+    found = {name for base in bases for name, member in vars(base).items() if isinstance(member, kinds)}
+    return Stock().watch(cls, "__call__", "_cis", *sorted(name for name in found if not name.startswith("__")))
+
+
+@functools.cache
 def marked(cls: Any) -> type:
     @functools.wraps(cls.__call__)
-    def call(self: Any, x: Any, out_sharding: Any = None) -> jax.Array:
-        result = cls.__call__(self, x, out_sharding)
-        if out_sharding is None and norm_obstacle(self) is None:
+    def call(self: Any, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        result = call_method(cls, "__call__", self, x, *args, **kwargs)
+        if all(each is None for each in (*args, *kwargs.values())) and norm_obstacle(self) is None:
             _note(result, Origin.of(self, x))
         return result
 
@@ -66,6 +78,8 @@ def norm_obstacle(norm: Any) -> str | None:
     """Why the kernel cannot stand for this norm. Asked at each call, since MaxText changes some settings later."""
     if _full_name(original_class(norm)) not in (_PER_HEAD, _ACROSS_HEADS):
         return f"{type(norm).__name__} is not MaxText's RMSNorm or GlobalRMSNorm"
+    if reason := stock_code(original_class(norm)).replaced(norm):
+        return reason
     if norm.scale_offset not in (0, 1):
         return f"its scale_offset is {norm.scale_offset}, and the kernel adds 0 or 1"
     if getattr(norm.shard_mode, "value", norm.shard_mode) == "explicit":

@@ -201,7 +201,7 @@ def test_the_report_says_why_a_norm_is_not_fused(monkeypatch):
         "llama4: QK-norm is not fused: it comes after the rotation",
     }
     monkeypatch.setattr(RMSNorm, "__call__", lambda self, x, out_sharding=None: x)
-    assert verdicts(patch(normed())) == ["is not fused: it does not compute what its settings describe"] * 2
+    assert verdicts(patch(normed())) == ["is not fused: other code has replaced RMSNorm.__call__"] * 2
 
 
 @pytest.mark.parametrize("model", ["qwen3-8b", "llama3.1-8b", "olmo3-7b"])

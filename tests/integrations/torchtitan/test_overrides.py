@@ -246,8 +246,8 @@ def gathering_norm(config):
     [
         (gathering_norm, "q_norm redistributes"),
         (own_rope, "rope is a Backwards"),
-        (layer_norm, "q_norm is a LayerNorm"),
-        (lambda _: lambda layer: setattr(layer.k_norm, "eps", 0.1), "one eps"),
+        (layer_norm, r"q_norm \(LayerNorm\) is not known"),
+        (lambda _: lambda layer: setattr(layer.k_norm, "eps", 0.1), "differ in eps"),
         *((hooked(name), f"{name} has a hook") for name in ("qkv_linear", "k_norm", "rope")),
     ],
 )

@@ -1,6 +1,7 @@
 """torchtitan's own `parallelize` on two CPU processes, stock beside overridden. Run it under torchrun."""
 
 import functools
+import warnings
 from unittest import mock
 
 import spmd_types as spmd
@@ -72,6 +73,7 @@ def step(config, parallelism, typechecking):
 def main():
     dist.init_process_group("gloo")
     interpreter.hasten()
+    warnings.filterwarnings("error", "rope-kernels")  # A sharded norm must still join the rotation.
     for name, split, typechecking in CASES:
         parallelism = ParallelismConfig(**split)
         wanted = step(models.debug_config(name, 1, **split), parallelism, typechecking)

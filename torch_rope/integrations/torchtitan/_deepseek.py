@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torchtitan.models.deepseek_v3.attention import DeepSeekMLAAttention
 
-from torch_rope.integrations.torchtitan._rotary import KernelComplexRoPE, can_run, rotary_obstacle
+from torch_rope.integrations.torchtitan._rotary import KernelComplexRoPE, rotary_obstacle
+from torch_rope.integrations.torchtitan._stock import Stock, can_run
+
+_LAYER = Stock().watch(DeepSeekMLAAttention, "_apply_rope_to_q_and_k_pe")
 
 
 class KernelMLAAttention(DeepSeekMLAAttention):
@@ -15,6 +18,8 @@ class KernelMLAAttention(DeepSeekMLAAttention):
         pass
 
     def _apply_rope_to_q_and_k_pe(self, q: torch.Tensor, k_pe: torch.Tensor, positions: Any) -> Any:
-        if not can_run(self, rotary_obstacle(self.rope, q, self.qk_rope_head_dim, KernelComplexRoPE)):
+        if not can_run(
+            self, _LAYER.replaced() or rotary_obstacle(self.rope, q, self.qk_rope_head_dim, KernelComplexRoPE)
+        ):
             return super()._apply_rope_to_q_and_k_pe(q, k_pe, positions)
         return self.rope.rotate((q, k_pe.unsqueeze(1)), positions, "trailing")

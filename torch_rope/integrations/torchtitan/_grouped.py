@@ -15,14 +15,13 @@ from torchtitan.models.common.decoder_sharding import attention_activation_place
 from torchtitan.models.common.nn_modules import RMSNorm
 
 from torch_rope import QkNorm, qkv
-from torch_rope.integrations.torchtitan._rotary import (
-    KernelComplexRoPE,
-    KernelCosSinRoPE,
-    bypass_obstacle,
-    can_run,
-    rotary_obstacle,
-)
+from torch_rope.integrations import _norms
+from torch_rope.integrations.torchtitan._rotary import KernelComplexRoPE, KernelCosSinRoPE, rotary_obstacle
+from torch_rope.integrations.torchtitan._stock import Stock, can_run
 
+_LAYER = Stock().watch(GQAttention, "forward")
+_PROJECTION = Stock().watch(QKVLinear, "__call__", "forward")
+_NORMS = (_norms.kind(RMSNorm, Stock()),)
 # These follow v's strides. Others need not: vLLM's reads it as contiguous memory.
 _TAKE_A_VIEW = (FlexInnerAttention, VarlenInnerAttention)
 
@@ -46,22 +45,22 @@ class KernelGQAttention(GQAttention):
         return self.wo(out.contiguous().flatten(1))
 
     def _obstacle(self, x: torch.Tensor) -> str | None:
+        if type(self.qkv_linear) is not QKVLinear:
+            return f"qkv_linear is a {type(self.qkv_linear).__name__}, which the kernel does not stand for"
         return (
-            rotary_obstacle(self.rope, x, self.qkv_linear.head_dim, KernelComplexRoPE, KernelCosSinRoPE)
-            or bypass_obstacle("qkv_linear", self.qkv_linear, QKVLinear)
+            _LAYER.replaced()
+            or rotary_obstacle(self.rope, x, self.qkv_linear.head_dim, KernelComplexRoPE, KernelCosSinRoPE)
+            or _PROJECTION.obstacle(self.qkv_linear, "qkv_linear")
             or self._norm_obstacle()
         )
 
     def _norm_obstacle(self) -> str | None:
-        q_norm, k_norm = self.q_norm, self.k_norm
-        if q_norm is None and k_norm is None:
+        if self.q_norm is None and self.k_norm is None:
             return None
-        if found := bypass_obstacle("q_norm", q_norm, RMSNorm) or bypass_obstacle("k_norm", k_norm, RMSNorm):
+        if found := _norms.obstacle(self, ("q_norm", "k_norm"), _NORMS):
             return found
-        per_head = q_norm.normalized_shape == k_norm.normalized_shape == (self.qkv_linear.head_dim,)
-        if not per_head or q_norm.eps is None or q_norm.eps != k_norm.eps:
-            return "its q_norm and k_norm do not both run over one head, with one eps"
-        return None
+        per_head = self.q_norm.normalized_shape == self.k_norm.normalized_shape == (self.qkv_linear.head_dim,)
+        return None if per_head else "q_norm and k_norm do not both run over one head"
 
     def _split(self, packed: torch.Tensor, positions: Any) -> tuple[torch.Tensor, ...]:
         remat.recompute_needs_tensor(packed)

@@ -9,7 +9,10 @@ from torchtitan.models.qwen3_5.model import Qwen35Attention
 from torchtitan.models.qwen3_5.rope import MRoPE
 
 from torch_rope import Tables
-from torch_rope.integrations.torchtitan._rotary import OnKernel, can_run, cos_sin_tables, rotary_obstacle
+from torch_rope.integrations.torchtitan._rotary import OnKernel, cos_sin_tables, rotary_obstacle
+from torch_rope.integrations.torchtitan._stock import Stock, can_run
+
+_LAYER = Stock().watch(Qwen35Attention, "_partial_rope")
 
 
 class KernelMRoPE(OnKernel, MRoPE):
@@ -30,7 +33,7 @@ class KernelQwen35Attention(Qwen35Attention):
         pass
 
     def _partial_rope(self, q: torch.Tensor, k: torch.Tensor, positions: Any) -> Any:
-        if not can_run(self, rotary_obstacle(self.rope, q, self.rotary_dim, KernelMRoPE)):
+        if not can_run(self, _LAYER.replaced() or rotary_obstacle(self.rope, q, self.rotary_dim, KernelMRoPE)):
             return super()._partial_rope(q, k, positions)
         return self._rotate(q, k, positions)
 

@@ -1,41 +1,40 @@
 """torchtitan's rotary modules on the kernel. They inherit the `cache` buffer, and read it where it lies."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import spmd_types as spmd
 import torch
 from torchtitan.distributed.batch_invariant import is_in_batch_invariant_mode
+from torchtitan.models.common import rope as host
 from torchtitan.models.common.rope import ComplexRoPE, CosSinRoPE, RoPE
 
-from shared_specs._backends import warn_once
 from torch_rope import Tables, apply
-from torch_rope._runtime.compat import is_hooked
+from torch_rope.integrations.torchtitan._stock import Stock, can_run
 
-
-def can_run(module: Any, obstacle: str | None) -> bool:
-    """Whether there is no obstacle. If there is, it warns once."""
-    if obstacle and not torch.compiler.is_compiling():
-        warn_once(f"rope-kernels leaves {type(module).__name__} to torchtitan's code: {obstacle}.")
-    return obstacle is None
-
-
-def bypass_obstacle(name: str, module: Any, *known: type) -> str | None:
-    """Why a layer must call this child, and not do its work in the kernel."""
-    if type(module) not in known:
-        return f"its {name} is a {type(module).__name__}, which the kernel does not stand for"
-    if is_hooked(module):
-        return f"its {name} has a hook, which must see its input and result"
-    if (sharding := module._sharding_config) and (
-        sharding.in_dst_shardings not in (None, sharding.in_src_shardings)
-        or sharding.out_dst_shardings not in (None, sharding.out_src_shardings)
-    ):
-        return f"its {name} redistributes its input or result"
-    return None
+# What the `forward` of torchtitan's rotary classes may run.
+_STEPS = (
+    "_reshape_cache",
+    "_compute_mrope_cache",
+    "_reshape_for_broadcast",
+    "apply_rotary_emb",
+    "_rotate_half",
+    "_RotatePairs",
+)
 
 
 class OnKernel(RoPE):
     """Goes before one of torchtitan's rotary classes among the bases."""
+
+    steps: ClassVar[Stock]  # what `rotate` stands in for
+    forwards: ClassVar[Stock]  # and what calls those steps in torchtitan's class
+    call: ClassVar[Stock]  # what else a layer skips, if it calls `rotate` itself
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.steps = Stock().watch(cls, *_STEPS).watch(host._RotatePairs, "forward", "backward", "rotate")
+        cls.forwards = Stock().watch(cls.__bases__[-1], "forward")
+        cls.call = Stock().watch(cls, "__call__", "forward")
 
     def tables(self, x: torch.Tensor, positions: torch.Tensor | None, placement: str) -> tuple[Tables, Any]:
         """The `tables, rows` for the tokens of `x`."""
@@ -47,7 +46,7 @@ class OnKernel(RoPE):
         # torchtitan compiles its own rotation, so that beats our portable one.
         if self.config.backend == "auto" and (not x.is_cuda or torch.version.hip):
             return "the kernel needs an NVIDIA GPU"
-        return None
+        return self.steps.replaced(self) or self.forwards.replaced()
 
     def rotate(
         self, xs: tuple[torch.Tensor, ...], positions: Any, placement: str = "leading", inverse: bool = False
@@ -79,7 +78,9 @@ class OnKernel(RoPE):
 
 def rotary_obstacle(rope: Any, x: torch.Tensor, width: int, *known: type) -> str | None:
     """Why a layer cannot take its rotary module's tables straight to the kernel, to rotate `width` channels."""
-    if found := bypass_obstacle("rope", rope, *known):
+    if type(rope) not in known:
+        return f"rope is a {type(rope).__name__}, which the kernel does not stand for"
+    if found := rope.call.obstacle(rope, "rope"):
         return found
     return rope.obstacle(x) if rope.config.dim == width else "its rope is not as wide as the channels that it rotates"
 
