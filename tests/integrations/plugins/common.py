@@ -1,8 +1,11 @@
 """The models and the batches on which both plugins are tested."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+
+from tests.integrations.replacing import replaced
 
 HIDDEN, HEADS, KV_HEADS, WIDTH = 64, 4, 2, 32
 PAGE, PAGES = 16, 6
@@ -84,3 +87,18 @@ def assert_alike(ours, theirs):
     else:
         bound = max(2 * torch.finfo(ours.dtype).eps, 4e-6) * theirs.abs().max().item()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
+
+
+class _Tanh(torch.nn.Tanh):
+    variance_epsilon = 1e-6  # SGLang reads it.
+
+
+# Each is a context manager. Both engines share one rotary module among all layers.
+CHANGES = {
+    "a hook on a norm": lambda layer: layer.k_norm.register_forward_hook(lambda _, __, out: out / 2),
+    "a hook on the rotation": lambda layer: layer.rotary_emb.register_forward_hook(lambda _, args, __: args[1:]),
+    "a hook on attention": lambda layer: layer.attn.register_forward_pre_hook(lambda _, xs: (xs[0], -xs[1], *xs[2:])),
+    "a norm's own forward": lambda layer: replaced(layer.q_norm, "forward"),
+    "a norm's chosen method": lambda layer: mock.patch.object(layer.q_norm, "_forward_method", torch.tanh),
+    "another norm": lambda layer: mock.patch.dict(layer._modules, q_norm=_Tanh()),
+}

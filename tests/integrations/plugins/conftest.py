@@ -25,7 +25,10 @@ def environment(tmp_path_factory):
 @pytest.fixture
 def log(caplog, monkeypatch):
     """The plugins' lines. A filter takes them, because vLLM removes the handlers of its loggers."""
+    from torch_rope.integrations import _serving  # It loads the compiler, whose settings are made by now.
+
     lines = []
+    _serving._log_once.cache_clear()
     for name in ("vllm.rope_kernels", "sglang.rope_kernels"):
         caplog.set_level(logging.INFO, name)
         monkeypatch.setattr(logging.getLogger(name), "filters", [lambda record: lines.append(record.getMessage())])

@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.metadata
+import re
 import sys
 
 import pytest
 import torch
 
-from tests.integrations.plugins.common import RULES, STEPS, assert_alike
+from tests.integrations.plugins.common import CHANGES, RULES, STEPS, assert_alike
+from tests.integrations.replacing import dropped, replaced
 from tests.machine import run
 
 pytestmark = pytest.mark.sglang
@@ -36,10 +38,7 @@ def started(environment):
 
 @pytest.fixture
 def serve(started):
-    from torch_rope.integrations.sglang import _attention
-
     host, config = started
-    _attention._report.cache_clear()  # Each line is logged once in a process.
     return lambda family="qwen3", **options: host.Served(config, family, **options)
 
 
@@ -125,7 +124,6 @@ def test_under_torch_compile(serve, model, writes, log):
         return torch._inductor.compile(graph, inputs)
 
     torch.compiler.reset()
-    ours.layer.attn.forward = torch.compiler.disable(ours.layer.attn.forward)
     ours.forward = torch.compile(ours.layer, backend=backend)
     assert_alike(attend(ours), attend(theirs))
     assert_caches_alike(ours, theirs)
@@ -170,7 +168,7 @@ LEFT = {
     "its cache is kept by OtherPool": _other_pool,
     "its cache is neither": lambda serve, **options: serve(pool={"dtype": torch.float16}, **options),
     "it is a subclass": _subclass,
-    "its q_norm and k_norm differ in eps": _other_eps,
+    "q_norm and k_norm differ in eps": _other_eps,
     "its backend, TorchNativeAttnBackend": lambda serve, **options: serve(backend="torch_native", **options),
     "it rotates with Phi3LongRoPE": lambda serve, **options: serve(rope_scaling=RULES["longrope"], **options),
 }
@@ -233,3 +231,66 @@ def test_without_the_setting_sglang_loads_only_the_entry_point(environment):
     code = "import sys, sglang.srt.plugins as plugins; plugins.load_plugins(); print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code, without=["ROPE_KERNELS_PLUGIN"]).split())
     assert loaded & {"_rope_kernels_plugins", "torch_rope", "shared_specs"} == {"_rope_kernels_plugins"}
+
+
+REPLACED = {
+    "Qwen3Attention.forward_prepare_native": "sglang.srt.models.qwen3",
+    "RMSNorm.forward": "sglang.srt.layers.layernorm",
+    "RotaryEmbedding.forward": "sglang.srt.layers.rotary_embedding.base",
+    "RadixAttention.forward": "sglang.srt.layers.radix_attention",
+    "MHATokenToKVPool.set_kv_buffer": "sglang.srt.mem_cache.memory_pool",
+}
+
+
+def _place(label):
+    cls, name = label.split(".")
+    return getattr(importlib.import_module(REPLACED[label]), cls), name
+
+
+@pytest.mark.parametrize("label", REPLACED)
+def test_a_replacement_runs_until_it_is_undone(serve, label, log, writes):
+    ours, theirs = serve(), serve(plugin=False)
+    with replaced(*_place(label)):
+        assert_left(ours, theirs, log, writes, f"other code has replaced {label}")
+    assert_alike(attend(ours, STEPS[:1]), attend(theirs, STEPS[:1]))
+    assert writes
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_part_that_changes_later_runs_by_itself(serve, change, log, writes):
+    ours, theirs = serve(), serve(plugin=False)
+    with change(theirs.layer):
+        wanted = attend(theirs, STEPS[:1])
+    with change(ours.layer):
+        assert torch.equal(attend(ours, STEPS[:1]), wanted)
+    assert (len(log), writes) == (1, [])
+
+
+def test_another_plugins_hook_inside_ours_runs(serve, log, writes):
+    from sglang.srt.plugins.hook_registry import HookType, _wrap_fn
+
+    from torch_rope.integrations.sglang import _attention
+
+    ours, theirs = serve(), serve(plugin=False)
+    inner = _wrap_fn(theirs.forward.__func__, lambda result, *_: result / 2, HookType.AFTER)
+    theirs.forward = inner.__get__(theirs.layer)
+    ours.forward = _wrap_fn(inner, _attention.forward, HookType.AROUND).__get__(ours.layer)
+    assert_left(ours, theirs, log, writes, "other code has replaced or hooked its forward")
+
+
+def test_compiled_code_follows_a_replacement(serve, writes):
+    ours, theirs = serve(), serve(plugin=False)
+    torch.compiler.reset()
+    ours.forward = torch.compile(ours.layer, backend="eager")
+    attend(ours, STEPS[2:])
+    with replaced(*_place("RMSNorm.forward")):
+        assert_alike(attend(ours, STEPS[2:]), attend(theirs, STEPS[2:]))
+    assert len(writes) == 1
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen3-vl-moe", "mistral"])
+def test_no_function_of_sglangs_layers_is_dropped(serve, model):
+    theirs, ours = (serve(**MODELS[model], plugin=plugin) for plugin in (False, True))
+    found = dropped("sglang", lambda: attend(theirs, STEPS[2:]), lambda: attend(ours, STEPS[2:]), only_skipped=True)
+    # What is left checks or passes on the arguments of a step, and computes nothing.
+    assert not [name for name in found if not re.search("(?i)loc|check|detect|can_|reshape", name)]

@@ -1,13 +1,16 @@
 """The plugin against vLLM's own models, which write their caches and attend with vLLM's Triton kernels."""
 
+import contextlib
 import importlib
 import importlib.metadata
+import re
 import sys
 
 import pytest
 import torch
 
-from tests.integrations.plugins.common import CONFIG, KV_HEADS, RULES, STEPS, WIDTH, assert_alike
+from tests.integrations.plugins.common import CHANGES, CONFIG, KV_HEADS, RULES, STEPS, WIDTH, assert_alike
+from tests.integrations.replacing import dropped, replaced
 from tests.machine import run
 
 pytestmark = pytest.mark.vllm
@@ -128,14 +131,15 @@ def rounding(monkeypatch):
 @pytest.mark.usefixtures("rounding")
 @pytest.mark.parametrize("fp8_q", [False, True])
 def test_an_fp8_cache(serve, fp8_q, writes, monkeypatch):
+    from vllm.v1.attention.backends import triton_attn
     from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-    def forward(impl, layer, q, *args, attend=TritonAttentionImpl.forward, **options):
+    def attention(*, q, original=triton_attn.unified_attention, **options):
         dtypes.add(q.dtype)
-        return attend(impl, layer, q, *args, **options)
+        return original(q=q, **options)
 
     dtypes = set()
-    monkeypatch.setattr(TritonAttentionImpl, "forward", forward)
+    monkeypatch.setattr(triton_attn, "unified_attention", attention)
     # True on an NVIDIA GPU.
     monkeypatch.setattr(TritonAttentionImpl, "supports_quant_query_input", property(lambda _: fp8_q, lambda *_: None))
     theirs, ours = (_scaled(serve(plugin=plugin, kv_cache_dtype="fp8"), 0.03, 0.07) for plugin in (False, True))
@@ -313,3 +317,58 @@ def test_without_the_setting_vllm_loads_only_the_entry_point(environment):
     code = "import sys, vllm.plugins; vllm.plugins.load_general_plugins(); print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code, without=["ROPE_KERNELS_PLUGIN"]).split())
     assert loaded & {"_rope_kernels_plugins", "torch_rope", "shared_specs"} == {"_rope_kernels_plugins"}
+
+
+REPLACED = {
+    "Qwen3Attention.forward": "vllm.model_executor.models.qwen3",
+    "RMSNorm.forward": "vllm.model_executor.layers.layernorm",
+    "RotaryEmbedding.forward": "vllm.model_executor.layers.rotary_embedding.base",
+    "Attention.forward": "vllm.model_executor.layers.attention.attention",
+}
+
+
+@pytest.mark.parametrize("label", REPLACED)
+@pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
+def test_a_replacement_runs_until_it_is_undone(serve, label, before, log, writes):
+    cls, name = label.split(".")
+    place = getattr(importlib.import_module(REPLACED[label]), cls), name
+    with replaced(*place) if before else contextlib.nullcontext():
+        theirs, ours = (serve(plugin=plugin).allocate() for plugin in (False, True))
+    with replaced(*place):
+        assert torch.equal(attend(ours, STEPS[:1]), attend(theirs, STEPS[:1]))
+    assert (log[1:], writes) == ([f"rope-kernels leaves Qwen3Attention to vLLM: other code has replaced {label}"], [])
+    assert_alike(attend(ours, STEPS[:1]), attend(theirs, STEPS[:1]))
+    assert writes
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_part_that_changes_later_runs_by_itself(serve, change, log, writes):
+    theirs, ours = (serve(plugin=plugin).allocate() for plugin in (False, True))
+    with change(theirs.layers[1]):
+        wanted = attend(theirs, STEPS[:1])
+    with change(ours.layers[1]):
+        assert torch.equal(attend(ours, STEPS[:1]), wanted)
+    assert (len(log), writes) == (2, [])
+
+
+def test_another_store_gets_the_rotated_keys_even_after_compiling(serve, writes):
+    theirs, ours = (serve(plugin=plugin).allocate() for plugin in (False, True))
+    torch.compiler.reset()
+    ours.layers[1].compile(fullgraph=True, backend="eager")
+    attend(ours, STEPS[:1])
+
+    def halving(store):
+        return lambda impl, layer, k, v, *rest: store(impl, layer, k / 2, v / 2, *rest)
+
+    with replaced(type(ours.layers[1].attn.impl), "do_kv_cache_update", halving):
+        assert_alike(attend(ours, STEPS[:1]), attend(theirs, STEPS[:1]))
+    assert_caches_alike(ours, theirs)
+    assert len(writes) == 2
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen3-vl", "mistral"])
+def test_no_function_of_vllms_layers_is_dropped(serve, model):
+    theirs, ours = (serve(MODELS[model], plugin).allocate() for plugin in (False, True))
+    found = dropped("vllm", lambda: attend(theirs, STEPS[2:]), lambda: attend(ours, STEPS[2:]), only_skipped=True)
+    # What is left picks a kernel or logs its choice, and computes nothing.
+    assert not [name for name in found if not re.search(r"^IrOp|^logger|\._?is_", name)]

@@ -6,23 +6,40 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt.layers import qk_norm
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.mem_cache.kv.router import KVLayer
 from sglang.srt.model_executor.forward_context import get_attn_backend, get_token_to_kv_pool
 from sglang.srt.runtime_context import get_exec, get_parallel
 
+from shared_specs._stock import is_defined_as
 from torch_rope.integrations import _serving
+from torch_rope.integrations._stock import Stock
 
 _LAYERS = "Qwen3Attention", "Qwen3MoeAttention", "LlamaAttention"
 # These store k and v at `out_cache_loc`, divided by the layer's scales, and honour `save_kv_cache=False`.
 _BACKENDS = "FlashAttentionBackend", "FlashInferAttnBackend", "TritonAttnBackend"
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_NORM = _serving.norm_kind(RMSNorm)
+_HELPERS = Stock().watch(qk_norm, "apply_qk_norm").watch(KVLayer, "store")
+# What SGLang's own `forward` runs before attention, and then on the way to the cache.
+_PREPARING = (
+    *("forward_prepare", "forward_prepare_native", "forward_core"),
+    *("apply_qk_norm", "apply_qk_norm_rope", "qk_norm_rope", "table_qk_norm_rope_", "fused_qk_norm_rope"),
+)
+_ATTENDING = "__call__", "forward", "forward_extend", "forward_decode", "_set_kv_buffer"
+_STORING = "set_kv_buffer", "_store_kv_layer", "_set_kv_buffer_impl", "launch_reshape_and_cache_flash"
 _LIBRARY = torch.library.Library("rope_kernels", "FRAGMENT")
-_log = logging.getLogger("sglang.rope_kernels")
 
 
 def forward(
     original: Callable[..., Any], layer: Any, positions: torch.Tensor, hidden_states: Any, forward_batch: Any
 ) -> Any:
-    if forward_batch.forward_mode.is_idle() or not positions.shape[-1] or not _is_fused(layer, get_attn_backend()):
+    if (
+        forward_batch.forward_mode.is_idle()
+        or not positions.shape[-1]
+        or not _is_fused(original, layer, get_attn_backend())
+    ):
         return original(layer, positions, hidden_states, forward_batch)
     attn = layer.attn
     q, k, v = _serving.split(layer.qkv_proj(hidden_states)[0], layer.num_heads, layer.num_kv_heads, layer.head_dim)
@@ -32,20 +49,40 @@ def forward(
     return layer.o_proj(attn(q.flatten(1), k, v, forward_batch, save_kv_cache=False))[0]
 
 
-@torch.compiler.assume_constant_result
-def _is_fused(layer: Any, backend: Any) -> bool:
+def _is_fused(original: Callable[..., Any], layer: Any, backend: Any) -> bool:
     """Asked at each call, since a layer is built before its backend and its cache."""
-    reason = next(_obstacles(layer, backend), None)
-    _report(type(layer).__name__, reason)
-    return reason is None
+    name = type(layer).__name__
+    if reason := _obstacle(original, layer, backend) or _changed(layer, backend):
+        _serving.log("sglang.rope_kernels", logging.WARNING, f"rope-kernels leaves {name} to SGLang: {reason}")
+    else:
+        _serving.log(
+            "sglang.rope_kernels", logging.INFO, f"rope-kernels runs the norm, rotation and cache write of {name}"
+        )
+    return not reason
+
+
+def _changed(layer: Any, backend: Any) -> str | None:
+    pool = backend.token_to_kv_pool
+    return (
+        _serving.stock_of(layer, _PREPARING).replaced(layer)
+        or _serving.changed(layer, "sglang", _NORM)
+        or _HELPERS.replaced()
+        or _serving.stock_of(layer.attn, _ATTENDING).obstacle(layer.attn, "attn")
+        or _serving.stock_of(backend, _ATTENDING).replaced(backend, "its backend")
+        or _serving.stock_of(pool, _STORING).replaced(pool, "its pool")
+    )
+
+
+@torch.compiler.assume_constant_result
+def _obstacle(original: Callable[..., Any], layer: Any, backend: Any) -> str:
+    if not _is_sglangs(original):
+        return "other code has replaced or hooked its forward"
+    return next(_obstacles(layer, backend), "")
 
 
 @functools.cache
-def _report(name: str, reason: str | None) -> None:
-    if reason is None:
-        _log.info("rope-kernels runs the norm, rotation and cache write of %s", name)
-    else:
-        _log.warning("rope-kernels leaves %s to SGLang: %s", name, reason)
+def _is_sglangs(function: Callable[..., Any]) -> bool:
+    return is_defined_as(function, ["sglang.srt.models.*.forward"])
 
 
 def _obstacles(layer: Any, backend: Any) -> Iterator[str]:
