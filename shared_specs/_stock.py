@@ -38,7 +38,7 @@ class Stock:
     """
 
     def __init__(self, *trusted: str) -> None:
-        self.trusted = trusted
+        self._trusted = trusted
         self._places: list[_Place] = []
         self._methods: list[str] = []
 
@@ -92,7 +92,7 @@ class Stock:
 
     def _recognises(self, place: _Place, value: Any) -> bool:
         """A place learns its stock value when it first holds one, which is late if other code was there before."""
-        if place.stock is None and is_defined_as(value, place.definitions, self.trusted):
+        if place.stock is None and is_defined_as(value, place.definitions, self._trusted):
             place.stock = value
         # Each lookup binds a class method anew.
         return value is place.stock or (type(value) is MethodType and value == place.stock)

@@ -11,20 +11,19 @@ from torch_rope._runtime import compat
 class Stock(_stock.Stock):
     def obstacle(self, module: Any, subject: str) -> str | None:
         """Why this module of the watched class has to be called as its host calls it."""
-        if compat.is_hooked(module) and not self._has_only_trusted_hooks(module):
+        if self._is_hooked(module):
             return f"{subject} has a hook, which must see its input and result"
         return self.replaced(module, subject)
 
-    def _has_only_trusted_hooks(self, module: Any) -> bool:
-        hooks = compat.hooks(module)
-        return bool(hooks) and all(_stock.home(hook).startswith(self.trusted) for hook in hooks)
+    def _is_hooked(self, module: Any) -> bool:
+        return compat.is_hooked(module)
 
     def _replaced_place(self) -> str | None:
         if not torch.compiler.is_dynamo_compiling():
             return super()._replaced_place()
         # The compiler cannot compare every kind of value. It guards its code on each that it has looked at.
         for place in self._places:
-            _ = getattr(place.owner, place.name, None) is None
+            _ = getattr(place.owner, place.name) is None
         return self.replaced_unguarded()
 
     @torch.compiler.assume_constant_result

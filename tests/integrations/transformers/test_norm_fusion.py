@@ -175,6 +175,7 @@ class Subclass(torch.nn.Parameter):
 
 CHANGES = {
     "hook": lambda norm: norm.register_forward_hook(lambda _, __, out: 2 * out),
+    "hook outside the compiler": lambda norm: norm.register_forward_hook(torch.compiler.disable(lambda *xs: 2 * xs[2])),
     "pre-hook": lambda norm: norm.register_forward_pre_hook(lambda _, args: args[0] + 1),
     "backward hook": lambda norm: norm.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)),
     "own forward": lambda norm: setattr(norm, "forward", lambda x: x * norm.weight),

@@ -12,17 +12,25 @@ from typing import Any
 import torch
 
 from shared_specs._changes import Changes
-from shared_specs._stock import is_defined_as
+from shared_specs._stock import home, is_defined_as
 from torch_rope import QkNorm, Tables, qkv
+from torch_rope._runtime import compat
 from torch_rope.integrations import _norms
 from torch_rope.integrations._stock import Stock
 from torch_rope.integrations.megatron._route import parts, warn
 
 _PLAIN, _NORMED, _GATE = "apply_fused_qkv_rotary_pos_emb", "fused_qkv_qknorm_rope", "_can_fuse_qk_norm_rope"
 _ABSENT = object()
-# Megatron's own hooks gather a module's weight, which the layer sees to itself.
-_NORMS = (_norms.kind(torch.nn.RMSNorm, Stock("megatron.core.")),)
 _Split = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class _NormStock(Stock):
+    def _is_hooked(self, module: Any) -> bool:
+        """Megatron's own hooks gather a module's weight, which the layer sees to itself."""
+        return compat.is_hooked(module) and not all(home(hook).startswith("megatron.") for hook in compat.hooks(module))
+
+
+_NORMS = (_norms.kind(torch.nn.RMSNorm, _NormStock()),)
 
 
 def obstacle(attention: ModuleType) -> str | None:

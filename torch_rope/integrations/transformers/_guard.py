@@ -89,7 +89,7 @@ def foreign_code(namespace: dict[str, Any], name: str) -> str | None:
 
 
 def _without_module(function: Any) -> Any:
-    forward = getattr(type(function), "forward", None)
+    forward: Any = getattr(type(function), "forward", None)
     if not home(forward).startswith("kernels."):
         return function
     return inspect.getclosurevars(forward).nonlocals.get("func", function)
