@@ -37,7 +37,7 @@ def replaced(owner, name, wrap=scaled):
         yield
 
 
-def _codes_run(call):
+def codes_run(call):
     codes = set()
     sys.setprofile(lambda frame, event, _: codes.add(frame.f_code))
     try:
@@ -53,7 +53,7 @@ def _code(member):
     return getattr(inspect.unwrap(member), "__code__", None) if type(member) is FunctionType else None
 
 
-def _places(package, codes):
+def places_of(package, codes):
     """Each module and class of the package that holds one of these functions, with the name."""
     modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
     classes = {each for module in modules for each in vars(module).values() if issubclass(type(each), type)}
@@ -67,8 +67,8 @@ def dropped(package, stock, patched, only_skipped=False):
     With `only_skipped`, it saves time by not trying the functions that `patched()` runs too.
     """
     stock(), patched()
-    codes = _codes_run(stock) - (_codes_run(patched) if only_skipped else set())
-    places, ran = _places(package, codes), set()
+    codes = codes_run(stock) - (codes_run(patched) if only_skipped else set())
+    places, ran = places_of(package, codes), set()
     assert places
 
     def noting(place):

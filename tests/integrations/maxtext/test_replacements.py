@@ -10,7 +10,7 @@ from flax import nnx
 from jax_rope.integrations.maxtext import patch
 from tests.integrations.maxtext.test_norm_fusion import assert_same, for_a_gpu, normed, step
 from tests.integrations.maxtext.test_patch import MODULES, POSITIONS, Holder, X, module, patch_in_vain
-from tests.integrations.replacing import _codes_run, _places, replaced, scaled
+from tests.integrations.replacing import codes_run, places_of, replaced, scaled
 
 pytestmark = pytest.mark.maxtext
 
@@ -40,7 +40,7 @@ def test_every_function_that_a_rotary_module_runs_may_be_replaced(kind):
     stock = module(kind, cast_as_fprop_dtype=False)
     model = Holder(rope=stock)
     x, positions = jnp.asarray(X), jnp.asarray(POSITIONS)
-    places = _places("maxtext", _codes_run(lambda: stock(x, positions)))
+    places = places_of("maxtext", codes_run(lambda: stock(x, positions)))
     assert places
     with patch(model):
         for owner, name in places:

@@ -12,6 +12,7 @@ from tests.integrations.replacing import dropped, replaced
 from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import tensor
+from torch_rope.integrations import megatron
 from torch_rope.integrations.megatron import patch
 
 pytestmark = [pytest.mark.megatron, pytest.mark.filterwarnings("ignore:rope-kernels is leaving")]
@@ -38,6 +39,7 @@ def is_on_the_kernel(call, wanted):
     return bool(launches)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("name", ["_rotate_half", "_apply_rotary_pos_emb_bshd", "_apply_rotary_pos_emb_thd"])
 @pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
 def test_a_replaced_helper_runs_and_is_reported_until_it_is_undone(utils, name, before):
@@ -87,9 +89,8 @@ def test_a_replaced_part_of_the_packed_qkv_runs(one_rank):
 
 
 def dropped_by_the_patch(call):
-    """Between the calls, the patch is out of force but for the functions that `call` has kept."""
+    """The patch is global, so for the stock call its routes are told to pass everything on."""
     with patch(backend="torch"), warnings.catch_warnings(action="ignore"):
-        from torch_rope.integrations import megatron
 
         def stock():
             for route in megatron._latest.routes.values():

@@ -141,7 +141,7 @@ if importlib.util.find_spec("kernels"):  # With it, transformers makes a module 
 
 
 @pytest.mark.slow
-@pytest.mark.at_most(2)
+@pytest.mark.at_most(1)
 @each_place
 def test_compiled_code_follows_a_replacement_and_its_undoing(models, label):
     torch.compiler.reset()
