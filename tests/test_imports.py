@@ -109,6 +109,4 @@ def test_the_drop_ins_use_public_calls(imports):
         for module, others in imports.items()
         if ".integrations" in module
     }
-    # Megatron asks for two values that `mhc.coefficients` does not return.
-    del private["torch_rope.integrations.megatron._mhc_logits"]
     assert set().union(*private.values()) == DROP_IN_HELPERS

@@ -8,15 +8,37 @@ from typing import Any
 import torch
 
 from torch_rope import MhcSpec, mhc
-from torch_rope.integrations.megatron._mhc_logits import mappings_with_logits
 from torch_rope.integrations.megatron._route import Route
 
 _remembered_spec = functools.lru_cache(maxsize=64)(MhcSpec)
 
 
+def _spec(**fields: Any) -> MhcSpec:
+    return (MhcSpec if torch.compiler.is_compiling() else _remembered_spec)(**fields)  # Dynamo warns of a cache.
+
+
+def _mappings(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    alpha_pre: torch.Tensor,
+    alpha_post: torch.Tensor,
+    alpha_res: torch.Tensor,
+    bias: torch.Tensor,
+    n: int,
+    eps: float,
+    compute_h_eps: float,
+    backend: str,
+) -> Any:
+    streams = x.unflatten(-1, (n, x.shape[-1] // n))
+    alpha = torch.cat([alpha_pre, alpha_post, alpha_res])
+    spec = _spec(norm_eps=eps, pre_eps=compute_h_eps)
+    h_pre, h_post, logits, rms = mhc.coefficients(streams, weight, alpha, bias, spec, raw=True, backend=backend)
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return h_pre.to(dtype), h_post.to(dtype), logits.flatten(-2).to(dtype), rms.to(dtype)
+
+
 def _sinkhorn(input_logits: torch.Tensor, num_iterations: int, eps: float, backend: str) -> Any:
-    spec = MhcSpec if torch.compiler.is_compiling() else _remembered_spec  # Dynamo warns of a cache.
-    return mhc.sinkhorn(input_logits, spec(iterations=num_iterations, sinkhorn_eps=eps), backend=backend)
+    return mhc.sinkhorn(input_logits, _spec(iterations=num_iterations, sinkhorn_eps=eps), backend=backend)
 
 
 def _aggregate(x: torch.Tensor, h_pre: torch.Tensor, backend: str) -> Any:
@@ -31,7 +53,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "fused_sinkhorn": _sinkhorn,
     "fused_h_aggregate": _aggregate,
     "fused_h_post_bda": _combine,
-    "fused_proj_rms_compute_h": mappings_with_logits,
+    "fused_proj_rms_compute_h": _mappings,
 }
 # Each function, with a pattern for the names of what it calls.
 NAMES = {
