@@ -76,7 +76,8 @@ class Member(NamedTuple):
 
     def changed(self, **fields: Any) -> "Member":
         """`_replace`, whose result Dynamo would not take for a constant in torch 2.11."""
-        return Member(**(dict(zip(self._fields, self, strict=True)) | fields))
+        current: dict[str, Any] = dict(zip(self._fields, self, strict=True))
+        return Member(**(current | fields))
 
 
 Members = tuple[Member, ...]

@@ -110,7 +110,8 @@ def _split_kv(random):
 
 
 def _project_q(random, quantised=False):
-    spec = _spec(random, pick(random, [16, 32]), placement="trailing")
+    pairs = pick(random, [32, 64] if quantised else [16, 32])  # JAX's kernel quantises runs of 32 channels.
+    spec = _spec(random, pairs, placement="trailing")
     sizes = _heads(random), spec.rotary_dim * pick(random, [1, 2, 3]), 64 * draws.size(random, 5)
     return launches.project_q(spec, *sizes, quantised=quantised)
 

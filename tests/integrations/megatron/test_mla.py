@@ -163,7 +163,7 @@ def test_the_query_is_overwritten_where_autograd_would_refuse_but_its_gradient_n
     assert cos.grad is None
 
 
-@pytest.mark.at_most(1)
+@pytest.mark.covering
 @each_function
 @pytest.mark.parametrize("packing", [None, (1, 2)], ids=["sbhd", "thd"])
 def test_compiles_as_one_graph(fused, name, packing):

@@ -100,10 +100,11 @@ def test_a_bfloat16_cache(serve):
     assert_caches_alike(ours, theirs)
 
 
-def test_padding_reaches_only_the_reserved_slot(serve):
+def test_padding_stores_nothing(serve):
     theirs, ours = (serve(plugin=plugin) for plugin in (False, True))
     assert_alike(attend(ours, STEPS[:2], padding=3), attend(theirs, STEPS[:2], padding=3))
     assert_caches_alike(ours, theirs, first=1)
+    assert not any(cache[0].any() for cache in ours.pool.get_kv_buffer(1))
 
 
 def test_a_batch_with_no_tokens_stays_with_sglang(serve, writes):
