@@ -23,6 +23,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(INSTALL) liger-kernel diffusers
+	$(INSTALL) --no-deps transformer-engine
 	$(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml .ci/tested.txt

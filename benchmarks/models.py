@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
     "qwen3-vl": ("qwen3_vl_text", {"intermediate_size": 12288}),
     "qwen3-0.6b": ("qwen3", {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}),
     "qwen3-moe": ("qwen3_moe", {"num_key_value_heads": 4}),
+    "deepseek-v4": ("deepseek_v4", {"num_key_value_heads": 1, "head_dim": 512, "n_routed_experts": 16}),
 }
 _MEGATRON = {"hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32, "num_query_groups": 8}
 
@@ -40,7 +42,13 @@ def _model(family: str) -> Any:
     kind, sizes = _FAMILIES[family]
     common = {"num_hidden_layers": _LAYERS, "vocab_size": _VOCABULARY, "num_key_value_heads": 8, "head_dim": 128}
     with torch.device(_DEVICE):
-        return AutoModel.from_config(AutoConfig.for_model(kind, **common | sizes), dtype=torch.bfloat16)
+        model = AutoModel.from_config(AutoConfig.for_model(kind, **common | sizes), dtype=torch.bfloat16)
+    for name, module in model.named_modules():  # DeepSeek-V4's, as a checkpoint has them.
+        if name.endswith("_hc"):
+            module.float()
+        if hasattr(module, "tid2eid"):
+            module.tid2eid.copy_(torch.rand(_VOCABULARY, module.num_experts).topk(module.top_k).indices)
+    return model
 
 
 def _patched(model: Any, backend: str = "triton") -> Any:
@@ -70,7 +78,7 @@ def _beside_liger(model: Any, train: Callable[[Any], steps.Step]) -> dict[str, s
 
 
 def transformers_training(
-    family: str, batch: int, length: int, compiled: bool = False, liger: bool = False
+    family: str, batch: int, length: int, compiled: bool = False, liger: bool = False, target: float = 1.0
 ) -> list[Contender]:
     tokens, positions = _tokens(batch, length), torch.arange(length, device=_DEVICE).expand(batch, -1)
     if family == "qwen3-vl":
@@ -84,9 +92,14 @@ def transformers_training(
     def train(model: Any) -> steps.Step:
         return steps.training(model, loss, compiled)
 
-    model = _model(family)
+    model, exact = _model(family), None
+    if family == "deepseek-v4":  # It rounds its mappings to bfloat16.
+        wide = copy.deepcopy(model).float()
+        wide.set_experts_implementation("eager")
+        exact = steps.training(wide, loss, compiled=False)()
+        del wide
     both = {"unpatched": train(model), "patched": train(_patched(steps.twin(model)))}
-    return steps.compared(both | (_beside_liger(model, train) if liger else {}))
+    return steps.compared(both | (_beside_liger(model, train) if liger else {}), 1.0 if compiled else target, exact)
 
 
 def transformers_decoding(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
@@ -116,6 +129,31 @@ def transformers_decoding(family: str, batch: int, length: int, compiled: bool =
     model = _model(family).eval()
     patched = _patched(steps.twin(model), "auto" if compiled else "triton")
     return steps.compared({"unpatched": prepare(model), "patched": prepare(patched)}, 1.01 if compiled else 1.0)
+
+
+def stateful_decoding(family: str, batch: int, length: int, target: float, compiled: bool = False) -> list[Contender]:
+    """For a model whose cache can be neither static nor cropped. Each step starts from a shallow copy of it."""
+    prompt, token = _tokens(batch, length), _tokens(batch, 1)
+
+    def forward(model: Any, cache: Any) -> torch.Tensor:
+        return model(token, past_key_values=cache, use_cache=True).last_hidden_state
+
+    @torch.no_grad()
+    def prepare(model: Any) -> steps.Step:
+        cache = model(prompt, use_cache=True).past_key_values
+        run, states = steps.compiled_apart(forward) if compiled else forward, [{**vars(it)} for it in cache.layers]
+
+        @torch.no_grad()
+        def step() -> torch.Tensor:
+            for layer, state in zip(cache.layers, states, strict=True):
+                vars(layer).update({name: {**it} if isinstance(it, dict) else it for name, it in state.items()})
+            return run(model, cache)
+
+        return step
+
+    model = _model(family).eval()
+    both = {"unpatched": prepare(model), "patched": prepare(_patched(steps.twin(model), "auto"))}
+    return steps.compared(both, 1.0 if compiled else target)
 
 
 def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: bool = False) -> list[Contender]:

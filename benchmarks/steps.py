@@ -1,6 +1,7 @@
 """What the benchmarks of whole steps share. Their models have real widths, few layers and random weights."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,20 +19,28 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-def compared(steps: dict[str, Step], target: float = 1.0) -> list[Contender]:
-    """Each is checked against the "unpatched" step, and `target` is for the "patched" one."""
-    near = within([steps["unpatched"]().float()], _TOLERANCE)
+def compared(steps: dict[str, Step], target: float = 1.0, exact: torch.Tensor | None = None) -> list[Contender]:
+    """Each is checked against the "unpatched" step, and `target` is for the "patched" one.
+
+    Where that step's own rounding is too coarse, pass the `exact` result. None may then be further from it.
+    """
+    stock = steps["unpatched"]().float()
+    own_error = 0.0 if exact is None else float((stock - exact).norm() / exact.norm())
+    near = within([stock if exact is None else exact], max(_TOLERANCE, own_error))
 
     def check(result: torch.Tensor) -> None:
         near([result])
 
-    return [Contender(name, step, check, target if name == "patched" else None) for name, step in steps.items()]
+    return [
+        Contender(name, step, None if name == "unpatched" else check, target if name == "patched" else None)
+        for name, step in steps.items()
+    ]
 
 
 def training(model: torch.nn.Module, loss: Callable[[Any], torch.Tensor], compiled: bool) -> Step:
     """It returns the first layer's gradient, which has passed every rotation. The weights do not move."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
-    first = next(weight for name, weight in model.named_parameters() if "q_proj" in name or "linear_qkv" in name)
+    first = next(weight for name, weight in model.named_parameters() if re.search("q_(a_)?proj|linear_qkv", name))
     loss = compiled_apart(loss) if compiled else loss
 
     def step() -> Any:

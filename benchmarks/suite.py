@@ -77,6 +77,7 @@ _PROJECTIONS = (
     (16384, 2048, (32, 4), (1.04, 1.06, 1.12), 0.06),
     (16384, 1024, (16, 8), (1.06, 1.09, 1.19), 0.14),
 )
+_V4 = {"table": "DeepSeek-V4"}
 _QWEN = [name for name in serving.MODELS if name.startswith("Qwen")]
 _DECODING = (
     *((name, tokens, (0.45, 0.6) if tokens < 256 else (0.65, 0.75)) for name in _QWEN for tokens in (1, 32, 256)),
@@ -211,6 +212,20 @@ SUITE = (
         each
         for name, family in (("FLUX.1", "flux"), ("Qwen-Image", "qwen"), ("Wan 2.2 5B", "wan"))
         for each in _both_modes(name, diffusion.step, family, table=DIFFUSION, burst=2)
+    ),
+    *_both_modes("DeepSeek-V4 training", models.transformers_training, "deepseek-v4", 8, 1024, **_V4, target=0.69),
+    *_both_modes("DeepSeek-V4 decoding", models.stateful_decoding, "deepseek-v4", 8, 512, 0.65, **_V4, burst=10),
+    Benchmark("mHC across layers", "forward", partial(mhc.seam, 8192, 4096, False, (2.1, 2.4))),
+    Benchmark("mHC across layers", "forward and backward", partial(mhc.seam, 8192, 4096, True, (5.6, 6.6))),
+    *(
+        Benchmark(
+            "mHC in decoding",
+            f"{framework}, {tokens} token{'s' * (tokens > 1)}",
+            partial(mhc.decoding, framework, tokens, 4096, target),
+            partial(timer.kernel_times, chain=mhc.CHAIN),
+        )
+        for framework, target in (("torch", 0.55), ("JAX", 0.6))
+        for tokens in (1, 32)
     ),
     Benchmark("mHC", "8192 tokens of 4 x 4096", partial(mhc.block, 8192, 4096, (7.0, 10.0)), memory=True),
     Benchmark("mHC", "8192 tokens of 4 x 7168", partial(mhc.block, 8192, 7168, (None, None)), memory=True),

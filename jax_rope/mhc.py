@@ -1,5 +1,18 @@
 """Manifold-constrained hyper-connections: a residual of several streams, mixed by learned maps around each layer."""
 
-from jax_rope._ops.mhc.api import aggregate, coefficients, combine, hyper_connect, sinkhorn
+from jax_rope._ops.mhc.api.chain import advance, enter, hyper_connect, leave
+from jax_rope._ops.mhc.api.steps import aggregate, coefficients, combine, sinkhorn
+from shared_specs._mhc import Carry, ShiftedCarry
 
-__all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
+__all__ = [
+    "Carry",
+    "ShiftedCarry",
+    "advance",
+    "aggregate",
+    "coefficients",
+    "combine",
+    "enter",
+    "hyper_connect",
+    "leave",
+    "sinkhorn",
+]

@@ -1,12 +1,13 @@
-"""`apply`, `qkv.project` and `mhc.hyper_connect` as Flax NNX modules. Only this module needs flax."""
+"""`apply`, `qkv.project` and `mhc` as Flax NNX modules. Only this module needs flax."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_rope._ops.mhc.api import hyper_connect
+from jax_rope import mhc
 from jax_rope._ops.qkv.api import project
 from jax_rope._ops.rotate.api import apply
 from jax_rope._runtime.backends import BACKENDS
@@ -17,9 +18,9 @@ from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
-from shared_specs._values import choice, flag
+from shared_specs._values import choice, flag, normal
 
-__all__ = ["HyperConnection", "QkvProjection", "RotaryEmbedding"]
+__all__ = ["HyperConnection", "HyperStack", "QkvProjection", "RotaryEmbedding"]
 
 
 class RotaryEmbedding(nnx.Module):
@@ -36,7 +37,13 @@ class RotaryEmbedding(nnx.Module):
 
 
 class HyperConnection(nnx.Module):
-    """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`."""
+    """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`.
+
+    With `norm`, the layer's input is RMS-normalised with `eps`, and multiplied by the parameter `gain`.
+    """
+
+    norm = False  # for a module that was stored without one
+    eps = 1e-6
 
     def __init__(
         self,
@@ -46,6 +53,8 @@ class HyperConnection(nnx.Module):
         spec: MhcSpec = _mhc.DEFAULT,
         *,
         rngs: nnx.Rngs,
+        norm: bool = False,
+        eps: float = 1e-6,
         backend: str = "auto",
     ) -> None:
         _mhc.key(spec)
@@ -55,13 +64,53 @@ class HyperConnection(nnx.Module):
         self.weight = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32))
         self.alpha = nnx.Param(jnp.full(3, mhc_rules.INITIAL_ALPHA, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(bias, jnp.float32))
+        self.norm, self.eps = flag("norm", norm), normal("eps", eps)
+        if norm:
+            self.gain = nnx.Param(jnp.ones(width, jnp.float32))
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
         def layer(gathered: jax.Array) -> Any:
             return self.layer(gathered, *args, **kwargs)
 
-        weight, alpha, bias = self.weight[...], self.alpha[...], self.bias[...]
-        return hyper_connect(x, layer, weight, alpha, bias, self.spec, backend=self.backend)
+        if not self.norm:
+            return mhc.hyper_connect(x, layer, self.weight, self.alpha, self.bias, self.spec, backend=self.backend)
+        mhc_rules.check_block(layer, self.spec)
+        line, carry = self._input(mhc.enter, x)
+        return mhc.leave(carry, layer(line), backend=self.backend)
+
+    def _input(self, step: Any, *before: Any) -> Any:
+        """`step` is `enter` or `advance`."""
+        options = {"gain": self.gain if self.norm else None, "eps": self.eps, "backend": self.backend}
+        return step(*before, self.weight, self.alpha, self.bias, self.spec, **options)
+
+
+class HyperStack(nnx.Module):
+    """`HyperConnection` blocks in turn, joined by `mhc.advance`. Further arguments of a call go to every layer.
+
+    It holds them as `.layers`, as `nnx.Sequential` does. One with a `__call__` of its own is called as it is.
+
+    Args:
+        gather: For shifted blocks. It gives the last streams gathered by the last `h_pre`, in place of the streams.
+    """
+
+    def __init__(self, blocks: Iterable[HyperConnection], *, gather: bool = False) -> None:
+        self.layers = nnx.List(blocks)
+        self.gather = flag("gather", gather)
+        mhc_rules.check_stack(list(self.layers), HyperConnection, gather)
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        carry: Any = None
+        branch: Any = None
+        backend = "auto"
+        for block in self.layers:
+            if type(block).__call__ is not HyperConnection.__call__:
+                x = block(x if carry is None else mhc.leave(carry, branch, backend=backend), *args, **kwargs)
+                carry = None
+                continue
+            line, carry = block._input(mhc.enter, x) if carry is None else block._input(mhc.advance, carry, branch)
+            branch, backend = block.layer(line, *args, **kwargs), block.backend
+        x = x if carry is None else mhc.leave(carry, branch, backend=backend)
+        return mhc.aggregate(x, carry.h_pre, backend=backend) if self.gather else x
 
 
 class QkvProjection(nnx.Module):

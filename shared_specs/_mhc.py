@@ -1,9 +1,9 @@
-"""The conventions of manifold-constrained hyper-connections, as a spec and as text."""
+"""The conventions of manifold-constrained hyper-connections, as a spec and as text, and what layers pass on."""
 
 import ast
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shared_specs._values import finite, flag, integer, normal, store
 
@@ -21,6 +21,7 @@ class MhcSpec:
         sinkhorn_eps: Added to the softmax, and to every sum that divides.
         post_scale: Multiplies the sigmoid of `h_post`.
         transposed: Whether the streams are mixed by the transpose of Sinkhorn's matrix, or by the matrix itself.
+        shifted: Whether a layer's input is gathered by the previous layer's `h_pre`, as in DeepSeek-V4.1.
     """
 
     iterations: int = 20
@@ -30,6 +31,7 @@ class MhcSpec:
     sinkhorn_eps: float = 1e-6
     post_scale: float = 2.0
     transposed: bool = True
+    shifted: bool = False
 
     def __post_init__(self) -> None:
         fields = {
@@ -40,6 +42,7 @@ class MhcSpec:
             "sinkhorn_eps": normal("sinkhorn_eps", self.sinkhorn_eps),
             "post_scale": finite("post_scale", self.post_scale),
             "transposed": flag("transposed", self.transposed),
+            "shifted": flag("shifted", self.shifted),
         }
         store(self, **fields, _key=repr(fields))
 
@@ -66,6 +69,31 @@ class MhcSpec:
 
 
 DEFAULT = MhcSpec()
+
+
+class Carry(NamedTuple):
+    """The streams on their way past a layer, and the mappings that they gave. All have ordinary gradients."""
+
+    streams: Any
+    h_pre: Any
+    h_post: Any
+    h_res: Any
+
+
+class ShiftedCarry(NamedTuple):
+    """A `Carry` of a shifted spec, whose `h_pre` gathers the next layer's input."""
+
+    streams: Any
+    h_pre: Any
+    h_post: Any
+    h_res: Any
+
+
+AnyCarry = Carry | ShiftedCarry
+
+
+def carry_type(spec: MhcSpec) -> type[Carry] | type[ShiftedCarry]:
+    return ShiftedCarry if spec.shifted else Carry
 
 
 def key(spec: Any) -> str:

@@ -264,6 +264,7 @@ def mhc(step, streams, width, dtype="bfloat16"):
     line, matrix = Operand((None, streams), "float32"), Operand((None, streams, streams), dtype)
     variables = {
         "hyper_connect": [x, *parameters],
+        "advance": [x, *parameters, Operand((width,), "float32", 1 / 2)],
         "coefficients": [x, *parameters],
         "aggregate": [x, line],
         "combine": [x, Operand((None, width), dtype), line, matrix, Operand((width,), "float32")],
@@ -276,4 +277,10 @@ def mhc(step, streams, width, dtype="bfloat16"):
         out = getattr(on.mhc, step)(first, *layer, *rest, *spec, backend=backend)
         return out if step == "coefficients" else [out]
 
-    return Call(run, variables[step], slack=3e-2)
+    def chain(on, x, *rest, backend):
+        options = {"gain": rest[3], "backend": backend}
+        line, carry = on.mhc.enter(x, *rest[:3], _MHC, **options)
+        line, carry = on.mhc.advance(carry, line, *rest[:3], _MHC, **options)
+        return [on.mhc.leave(carry, line, backend=backend)]
+
+    return Call(chain if step == "advance" else run, variables[step], slack=3e-2)

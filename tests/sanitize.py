@@ -92,6 +92,8 @@ PARTS = {
     "block": [
         (launches.mhc("hyper_connect", 4, 352), 131),
         (launches.mhc("hyper_connect", 3, 7, "float32"), 5),
+        (launches.mhc("advance", 4, 352), 37),
+        (launches.mhc("advance", 3, 7, "float32"), 2200),
     ],
     "steps": [
         (launches.mhc("coefficients", 5, 33, "float16"), 37),

@@ -39,6 +39,23 @@ def _right(tile: "Tile") -> "Tile":
     return dataclasses.replace(tile, tiling=dataclasses.replace(tile.tiling, block=(SIDE, 1)), warps_along=1)
 
 
+def scratch(*counts: int) -> Any:
+    """Shared memory for `staged`."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.SMEM((*counts, SIDE, 1, SIDE), jnp.bfloat16)
+
+
+def staged(tile: "Tile", blocks: dict[tuple[int, ...], Any], shared: Any) -> None:
+    """Copies each of the blocks to its index in shared memory. All are in flight at once, with few registers."""
+    spread = dataclasses.replace(tile, tiling=dataclasses.replace(tile.tiling, block=(SIDE, 1)))
+    values = {index: spread.load(block) for index, block in blocks.items()}
+    tile.barrier()  # The last ones have been read.
+    for index, value in values.items():
+        spread.store(shared.at[index], value)
+    tile.barrier()
+
+
 def load(tile: "Tile", block: Any) -> jax.Array:
     return _right(tile).load(block)
 

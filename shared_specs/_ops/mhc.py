@@ -1,14 +1,44 @@
 """The rules of manifold-constrained hyper-connections."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from shared_specs import _checks, _layouts
+from shared_specs import _checks, _layouts, _mhc
 from shared_specs._backends import Obstacle
+from shared_specs._mhc import MhcSpec
 from shared_specs._values import integer
 
 MAX_STREAMS, MAX_ITERATIONS = 8, 64  # in the kernels
 INITIAL_ALPHA = 0.01
+_GROUPS = 8
 _NAMES = {"branch_bias": "bias", "layer": "the result of layer"}
+
+
+class Tree(NamedTuple):
+    """The order in which the kernels add up a token's statistics. It depends on the width alone, and so do the bits.
+
+    The channels are cut into chunks. Each group's chunks are added in turn, and then the groups are. With many tokens a
+    program takes a whole group, and with few only a chunk, which leaves the rest of the sum to the next kernel.
+    """
+
+    chunks: int
+    per_group: int
+    per_program: int
+
+    @classmethod
+    def of(cls, chunks: int, token_blocks: int, enough: int) -> "Tree":
+        """A GPU is busy with `enough` programs."""
+        per_group = -(-chunks // _GROUPS)
+        has_few = token_blocks * _GROUPS < enough and chunks <= 256  # The rest of the sum is unrolled.
+        return cls(chunks, per_group, 1 if has_few else per_group)
+
+    @property
+    def partials(self) -> int:
+        """How many sums the programs leave for each token."""
+        return -(-self.chunks // self.per_program)
+
+    @property
+    def partials_per_group(self) -> int:
+        return self.per_group // self.per_program
 
 
 def logit_count(streams: int) -> int:
@@ -39,11 +69,13 @@ def by_name(**named: Any) -> dict[str, Any]:
     return {_NAMES.get(role, role): array for role, array in named.items()}
 
 
-def check(x: Any, **named: Any) -> None:
+def check(x: Any, subject: str = "x", **named: Any) -> None:
     """`named` holds the other arrays of a call. `bias` is that of the logits, and `branch_bias` that of `combine`."""
-    _checks.check_float("x", x)
+    _checks.check_float(subject, x)
     if x.ndim < 2 or x.shape[-1] < 1 or x.shape[-2] < 1:
-        raise ValueError(f"x has shape {tuple(x.shape)}, but it must be [..., streams, width], with some of each")
+        raise ValueError(
+            f"{subject} has shape {tuple(x.shape)}, but it must be [..., streams, width], with some of each"
+        )
     *tokens, streams, width = x.shape
     shapes = {
         "weight": (logit_count(streams), streams * width),
@@ -55,15 +87,67 @@ def check(x: Any, **named: Any) -> None:
         "branch": (*tokens, width),
         "layer": (*tokens, width),
         "branch_bias": (width,),
+        "gain": (width,),
     }
     for role, array in named.items():
         name = _NAMES.get(role, role)
         _checks.check_float(name, array)
-        if tuple(array.shape) != shapes[role]:
+        if tuple(array.shape) != (wanted := shapes[role.removeprefix("carry.")]):
             raise ValueError(
-                f"{name} has shape {tuple(array.shape)}, but x {tuple(x.shape)}, "
-                f"with {streams} streams of {width}, needs {shapes[role]}"
+                f"{name} has shape {tuple(array.shape)}, but {subject} {tuple(x.shape)}, "
+                f"with {streams} streams of {width}, needs {wanted}"
             )
+
+
+def given(**named: Any) -> dict[str, Any]:
+    """Without the optional arrays that are None."""
+    return {role: array for role, array in named.items() if array is not None or role not in ("gain", "branch_bias")}
+
+
+def carried(carry: Any, spec: MhcSpec | None = None) -> dict[str, Any]:
+    """A carry's arrays, under the names that the caller knows. It must be of the kind that `spec` makes."""
+    if not isinstance(carry, (_mhc.Carry, _mhc.ShiftedCarry)):
+        raise TypeError(
+            f"carry must come from mhc.enter or mhc.advance, got {type(carry).__name__}. "
+            "To make one of its four arrays again, call mhc.Carry or mhc.ShiftedCarry"
+        )
+    if spec is not None and not isinstance(carry, _mhc.carry_type(spec)):
+        raise ValueError(
+            f"the carry was made with shifted={not spec.shifted}, but spec has shifted={spec.shifted}; "
+            "give all layers of a chain the same"
+        )
+    return {f"carry.{name}": array for name, array in zip(carry._fields, carry, strict=True)}
+
+
+def check_carry(carry: Any, **named: Any) -> None:
+    """With the other arrays of its call."""
+    mappings = carried(carry)
+    check(mappings.pop("carry.streams"), "carry.streams", **mappings, **named)
+    wanted = ["float64"] if _checks.dtype_name(carry.streams) == "float64" else ["float32", "float64"]
+    for name, mapping in mappings.items():
+        if _checks.dtype_name(mapping) not in wanted:
+            raise TypeError(
+                f"{name} is {_checks.dtype_name(mapping)}, but these streams have mappings of {wanted[0]}; "
+                "pass a carry on without casting it"
+            )
+
+
+def check_block(layer: Any, spec: MhcSpec) -> None:
+    check_layer(layer)
+    if spec.shifted:
+        raise ValueError(
+            "with shifted=True, a layer's input depends on the layer before, which one block does not know; "
+            "use mhc.enter, mhc.advance and mhc.leave, or a HyperStack"
+        )
+
+
+def check_stack(blocks: Any, kind: type, gather: bool) -> None:
+    if not blocks or not all(isinstance(block, kind) for block in blocks):
+        raise TypeError(f"blocks must be one or more {kind.__name__} modules")
+    if len({(block.spec.shifted, tuple(block.weight.shape)) for block in blocks}) > 1:
+        raise ValueError("the blocks of a stack must agree in streams, width and shifted")
+    if gather and not blocks[0].spec.shifted:
+        raise ValueError("gather=True needs blocks with shifted=True, whose last h_pre is left over")
 
 
 def check_layer(layer: Any) -> None:

@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 
 from shared_specs import _checks, _mhc
-from shared_specs._mhc import MhcSpec
+from shared_specs._mhc import AnyCarry, Carry, MhcSpec, ShiftedCarry
 from shared_specs._ops import mhc as mhc_rules
-from shared_specs._values import flag
+from shared_specs._values import flag, normal
 
-__all__ = ["aggregate", "coefficients", "combine", "hyper_connect", "sinkhorn"]
+__all__ = [
+    "Carry",
+    "ShiftedCarry",
+    "advance",
+    "aggregate",
+    "coefficients",
+    "combine",
+    "enter",
+    "hyper_connect",
+    "leave",
+    "sinkhorn",
+]
 
 
 def _checked(x: Any, **named: Any) -> list[Any]:
@@ -63,9 +74,52 @@ def combine(x: Any, branch: Any, h_post: Any, h_res: Any, bias: Any = None) -> A
     return np.einsum("...ji,...jc->...ic", h_res, x) + h_post[..., None] * sum(biases, branch)[..., None, :]
 
 
+def _input(x: Any, h_pre: Any, gain: Any, eps: float) -> Any:
+    gathered, eps = aggregate(x, h_pre), normal("eps", eps)
+    if gain is None:
+        return gathered
+    return gathered / np.sqrt(np.mean(gathered**2, -1, keepdims=True) + eps) * _checked(x, gain=gain)[1]
+
+
+def enter(
+    x: Any, weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT, *, gain: Any = None, eps: float = 1e-6
+) -> tuple[Any, AnyCarry]:
+    """The first layer's input, which is RMS-normalised if there is a `gain`, and the carry."""
+    h_pre, h_post, h_res = coefficients(x, weight, alpha, bias, spec)
+    first_stream = np.broadcast_to(np.eye(x.shape[-2])[0], h_pre.shape)
+    carry = _mhc.carry_type(spec)(x.astype(np.float64), h_pre, h_post, h_res)
+    return _input(x, first_stream if spec.shifted else h_pre, gain, eps), carry
+
+
+def leave(carry: AnyCarry, branch: Any) -> Any:
+    """The streams after the layer whose output is `branch`."""
+    _checks.check_arrays((np.ndarray,), "a NumPy array", **mhc_rules.carried(carry), branch=branch)
+    mhc_rules.check_carry(carry, branch=branch)
+    return combine(carry.streams, branch, carry.h_post, carry.h_res)
+
+
+def advance(
+    carry: AnyCarry,
+    branch: Any,
+    weight: Any,
+    alpha: Any,
+    bias: Any,
+    spec: MhcSpec = _mhc.DEFAULT,
+    *,
+    gain: Any = None,
+    eps: float = 1e-6,
+) -> tuple[Any, AnyCarry]:
+    """`leave` and then `enter`. If the spec is shifted, the `h_pre` that is carried gathers the layer's input."""
+    _mhc.key(spec)
+    mhc_rules.carried(carry, spec)
+    _, after = enter(leave(carry, branch), weight, alpha, bias, spec)
+    return _input(after.streams, (carry if spec.shifted else after).h_pre, gain, eps), after
+
+
 def hyper_connect(
     x: Any, layer: Callable[[Any], Any], weight: Any, alpha: Any, bias: Any, spec: MhcSpec = _mhc.DEFAULT
 ) -> Any:
     """The whole block around `layer`."""
-    h_pre, h_post, h_res = coefficients(x, weight, alpha, bias, spec)
-    return combine(x, layer(aggregate(x, h_pre)), h_post, h_res)
+    gathered, carry = enter(x, weight, alpha, bias, spec)
+    mhc_rules.check_block(layer, spec)
+    return leave(carry, layer(gathered))

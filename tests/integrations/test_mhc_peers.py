@@ -12,6 +12,7 @@ import triton
 
 from shared_specs import MhcSpec, _backends
 from tests.backends import Torch, backends, noise
+from tests.integrations.megatron import test_rotation
 from tests.machine import DEVICE, GPU
 from tests.ops import test_mhc
 from tests.runtime.torch_side import spy
@@ -20,6 +21,7 @@ from torch_rope.integrations.megatron import patch
 from torch_rope.integrations.megatron._mhc import ReroutedMhc
 
 SHAPE = (5, 2, 4, 32)
+one_rank = test_rotation.one_rank
 
 
 def compare(backend, spec, peer, tolerance=1e-4):
@@ -154,3 +156,42 @@ def test_an_eps_of_zero_is_left_to_megatron():
     original = mock.create_autospec(fused.fused_sinkhorn, return_value="theirs")  # A CPU cannot run it.
     with mock.patch.object(_backends, "_warned", set()), pytest.warns(match="its eps is 0"):
         assert ReroutedMhc("fused_sinkhorn", original, "triton")(torch.zeros(3, 4, 4), 3, 0.0) == "theirs"
+
+
+@pytest.mark.megatron
+@pytest.mark.parametrize("options", [{}, {"mhc_norm_eps_inside_sqrt": True, "hidden_dropout": 0.5}], ids=str)
+def test_our_module_in_a_megatron_layer_spec(options, one_rank):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import HyperConnectionTransformerLayer, ModuleSpec, TransformerConfig
+    from megatron.core.transformer.hyper_connection import HyperConnectionModule
+
+    from torch_rope.integrations import megatron
+
+    sizes = {
+        "num_layers": 1,
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0,
+    }
+    mhc = {"enable_mhc_connections": True, "mhc_num_residual_streams": 2, "mhc_sinkhorn_iterations": 2}
+    config = TransformerConfig(**sizes | mhc | options, mhc_init_gating_factor=1.0, use_cpu_initialization=True)
+    layers = []
+    for module in (HyperConnectionModule, ModuleSpec(megatron.HyperConnectionModule, params={"backend": "triton"})):
+        parts = get_gpt_layer_local_spec().submodules
+        parts.self_attention_hyper_connection = parts.mlp_hyper_connection = module
+        layers.append(HyperConnectionTransformerLayer(config, parts).to(DEVICE))
+    layers[1].load_state_dict(layers[0].state_dict())
+    x = torch.tensor(noise(3, 1, 32), device=DEVICE, requires_grad=True)
+
+    mask = torch.ones(1, 1, 3, 3, dtype=torch.bool, device=DEVICE).triu(1)
+
+    def step(layer):
+        torch.manual_seed(0)
+        with mock.patch("torch.cuda.nvtx.range"):
+            return with_gradients([layer(x, mask)[0]], [x, *layer.parameters()])
+
+    with spy.launches() as launches:
+        torch.testing.assert_close(step(layers[1]), step(layers[0]), atol=1e-3, rtol=1e-3)
+    added = [each.arguments["given"].mixed for each in launches if each.name == "mhc_project_backward"]
+    assert [bool(each.any()) for each in added] == [True, True]  # The residual's gradient went through the kernel.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shared_specs import QkNorm, reference
+from shared_specs import MhcSpec, QkNorm, reference
 from tests.backends import assert_near, backends, largest
 from tests.vectors import fused
 from tests.vectors.fused import POSITIONS, SPEC
@@ -62,4 +62,21 @@ def test_mhc(backend):
     np.testing.assert_allclose(reference.mhc.hyper_connect(ins[0], lambda y: y, *ins[1:]), wanted, rtol=0, atol=1e-13)
     x, *parameters = map(backend.array, ins)
     out = backend.package.mhc.hyper_connect(x, lambda y: y, *parameters, backend=backend.name)
+    assert_near(backend.numpy(out), wanted, "float32", 4e-5 * largest(wanted, None))
+
+
+@pytest.mark.covering
+@backends
+@pytest.mark.parametrize("name", ["plain", "shifted"])
+def test_mhc_chain(backend, name):
+    def chain(on, x, weight, alpha, bias, gain, **options):
+        rest = weight, alpha, bias, MhcSpec(shifted=name == "shifted")
+        line, carry = on.mhc.enter(x, *rest, gain=gain, **options)
+        line, carry = on.mhc.advance(carry, line, *rest, gain=gain, **options)
+        return on.mhc.leave(carry, line, **options)
+
+    stored = fused.load("mhc chain")
+    ins, wanted = list(stored.values())[:5], stored[name]
+    np.testing.assert_allclose(chain(reference, *ins), wanted, rtol=0, atol=1e-12)
+    out = chain(backend.package, *map(backend.array, ins), backend=backend.name)
     assert_near(backend.numpy(out), wanted, "float32", 4e-5 * largest(wanted, None))

@@ -106,7 +106,7 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors():
         mock.patch.multiple(compat, current_device=lambda: current[-1], current_stream="stream of GPU {}".format),
         mock.patch.object(Launch, "__call__", lambda *call: seen.append((call[-1], current[-1]))),
     ):
-        plan.run([x])
+        plan.run([torch.zeros(1)])
     assert (seen, current) == ([("stream of GPU 1", 1)], [0])
 
 

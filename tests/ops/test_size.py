@@ -46,7 +46,7 @@ GROUPS = {
     "mhc": {
         **{
             step: (launches.mhc(step, 4, 1024), 524_289)
-            for step in ("hyper_connect", "coefficients", "aggregate", "combine")
+            for step in ("hyper_connect", "advance", "coefficients", "aggregate", "combine")
         },
         "sinkhorn": (launches.mhc("sinkhorn", 4, 1), 2**27 + 1),
     },

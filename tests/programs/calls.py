@@ -16,6 +16,7 @@ LAYERS = 3
 MOST_HEADS, MOST_TOKENS = (12, 200) if GPU else (2, 6)
 SEEDS = range(2 if GPU else 1)
 _CACHES = ("bfloat16", "float32", "float8_e4m3fn")
+_MHC_STEPS = ("hyper_connect", "advance", "coefficients", "aggregate", "combine", "sinkhorn")
 
 
 def _heads(random):
@@ -135,7 +136,7 @@ OPERATIONS = {
     "mla.project_q to MXFP8": lambda random: _project_q(random, quantised=True),
     "mxfp8.quantize": lambda random: launches.quantize((None, _heads(random), 32 * draws.size(random, 4))),
     "make_positions": lambda random: launches.batch_positions(draws.size(random, 40)),
-    **{f"mhc.{step}": _mhc(step) for step in ("hyper_connect", "coefficients", "aggregate", "combine", "sinkhorn")},
+    **{f"mhc.{step}": _mhc(step) for step in _MHC_STEPS},
 }
 IN_PLACE = {"apply in place": lambda random: _rotation(random, inplace=True)}
 

@@ -71,7 +71,12 @@ def _mxfp8():
 def _mhc():
     """One token of three streams in Megatron's convention, around a layer that does nothing."""
     given = {"x": noise(3, 8), "weight": noise(15, 24, seed=1) / 8, "alpha": noise(3, seed=2) / 4, "bias": noise(15)}
-    x, weight, alpha, bias = map(_exact, given.values())
+    x, *parameters = map(_exact, given.values())
+    h_pre, h_post, matrix = _mappings(x, *parameters)
+    return {**given, "out": (matrix.T @ x + np.outer(h_post, h_pre @ x)).astype(float)}
+
+
+def _mappings(x, weight, alpha, bias):
     logits = alpha.repeat([3, 3, 9]) * (weight @ x.ravel()) / (mpmath.sqrt((x**2).sum() / 24) + 1e-6) + bias
     powers = np.vectorize(mpmath.exp)(logits)
     gates, matrix = powers[:6] / (1 + powers[:6]), powers[6:].reshape(3, 3)
@@ -79,10 +84,32 @@ def _mhc():
     for iteration in range(20):
         matrix = matrix / (matrix.sum(1)[:, None] + 1e-6) if iteration else matrix
         matrix = matrix / (matrix.sum(0) + 1e-6)
-    return {**given, "out": (matrix.T @ x + np.outer(2 * gates[3:], (gates[:3] + 1e-6) @ x)).astype(float)}
+    return gates[:3] + 1e-6, 2 * gates[3:], matrix
 
 
-BUILDERS = {"norm": _norm, "split": _split, "project": _project, "mxfp8": _mxfp8, "mhc": _mhc, "qkv": _qkv}
+def _mhc_chain():
+    """Two such layers, each behind a norm, without a shift and with one."""
+    found = {name: value for name, value in _mhc().items() if name != "out"} | {"gain": noise(8, seed=3)}
+    first, *parameters, gain = map(_exact, found.values())
+    for name in ("plain", "shifted"):
+        x, before = first, np.array([1, 0, 0])
+        for _ in range(2):
+            h_pre, h_post, matrix = _mappings(x, *parameters)
+            line = (before if name == "shifted" else h_pre) @ x
+            x, before = matrix.T @ x + np.outer(h_post, gain * line / mpmath.sqrt(line @ line / 8 + 1e-6)), h_pre
+        found[name] = x.astype(float)
+    return found
+
+
+BUILDERS = {
+    "norm": _norm,
+    "split": _split,
+    "project": _project,
+    "mxfp8": _mxfp8,
+    "mhc": _mhc,
+    "mhc chain": _mhc_chain,
+    "qkv": _qkv,
+}
 
 
 def vectors(name):

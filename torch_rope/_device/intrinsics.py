@@ -120,6 +120,26 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, total)
 
 
+@triton.jit
+def prefetch(at: tl.tensor) -> None:
+    """Brings the lines at these addresses into the L2 cache."""
+    if not _INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
+def narrow_once(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`narrow`, for a value that is also widened again and multiplied on tensor cores.
+
+    The compiler would round its numbers one by one, and work it out a second time in the layout of the product.
+    """
+    if _INTERPRETED or dtype != tl.bfloat16:
+        result = narrow(value, dtype)
+    else:
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [value], tl.bfloat16, False, 2)
+    return result
+
+
 def _interpreted_bound(value: Any) -> int:
     return int(value.handle.data.item())
 

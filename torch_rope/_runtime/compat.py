@@ -273,6 +273,14 @@ def constant(number: Any) -> Any:
 _values.fixers.append(constant)
 
 
+def name_for_export(kind: type, name: str) -> None:
+    """Lets an exported program that takes or returns this named tuple be saved."""
+    from torch.utils import _pytree
+
+    if register := getattr(_pytree, "_register_namedtuple", None):
+        register(kind, serialized_type_name=name)
+
+
 def hooks(module: Any) -> list[Any]:
     """The functions that `is_hooked` looks for."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -32,7 +32,7 @@ class Tape:
             for tensor, is_saved in zip(tensors, self._is_saved, strict=True)
         ]
         residuals = outs[len(outs) - op.residuals :]
-        ctx.save_for_backward(*saved, *residuals)
+        ctx.save_for_backward(*saved, *[outs[at] for at in op.saves_results], *residuals)
         ctx.set_materialize_grads(not op.linear)
         if not op.linear:
             ctx.mark_non_differentiable(*residuals)

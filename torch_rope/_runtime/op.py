@@ -40,6 +40,7 @@ class Op(Generic[Given]):
             op has `transposed` and `vmap` in place of `backward`, and its kernel serves every transform.
         saves: The operands that the backward pass needs, if not all. The results are linear in the others.
         residuals: How many of the last results have no gradient, and are saved for the backward pass.
+        saves_results: The places of other results that the backward pass needs. It finds them before the residuals.
         overwrites: The first operands, which the op writes to. Unless it is linear, it then has no derivative.
         aliases: What the caller calls an operand, where that is not its name.
     """
@@ -49,6 +50,7 @@ class Op(Generic[Given]):
     linear: ClassVar[bool] = False
     saves: ClassVar[tuple[str, ...] | None] = None
     residuals: ClassVar[int] = 0
+    saves_results: ClassVar[tuple[int, ...]] = ()
     overwrites: ClassVar[tuple[str, ...]] = ()
     aliases: ClassVar[Mapping[str, str]] = {}
 

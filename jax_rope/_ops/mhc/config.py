@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 STREAMS = 256  # channels in a block
+HELD = 8  # blocks of a token's gathered streams that stay in registers
 
 
 class Skinny(NamedTuple):
@@ -20,5 +21,8 @@ class Skinny(NamedTuple):
         return at_once, max(size for size in range(1, most + 1) if runs // at_once % size == 0)
 
 
-PROJECT = Skinny(128, 4, 512)
-PROJECT_BACKWARD = Skinny(64, 1, 2048)
+PROJECT = Skinny(128, 8, 132)
+MIX_AND_PROJECT = Skinny(64, 1, 132)
+CHUNK = 256  # channels of all streams, in a chunk of the `Tree`
+PROJECT_BACKWARD = Skinny(64, 1, 8192)
+SEAM_BACKWARD = Skinny(32, 1, 8192)

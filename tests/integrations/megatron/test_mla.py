@@ -291,4 +291,4 @@ def test_a_real_attention_layer_gives_the_unfused_results_and_gradients(one_rank
     wanted = step(fusion=False)
     with patch(backend="triton"):
         torch.testing.assert_close(step(fusion=True), wanted, atol=1e-3, rtol=1e-4)
-    assert sorted(kernels()) == ["rope_split_kv_backward", "rope_rotate", "rope_rotate", "rope_split_kv"]
+    assert sorted(kernels()) == ["rope_rotate", "rope_rotate", "rope_split_kv", "rope_split_kv_backward"]

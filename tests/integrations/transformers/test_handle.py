@@ -46,7 +46,7 @@ def attentions(model):
 
 def backends(model):
     """That of each layer's call into this package."""
-    with mock.patch.object(entry, "run", wraps=entry.run) as run:
+    with mock.patch.object(entry, "run", wraps=entry.run) as run, spy.repeats_forbidden():
         model(IDS)
     return [call.args[2] for call in run.call_args_list]
 

@@ -216,7 +216,7 @@ def test_only_a_view_that_cuts_tokens_into_heads_keeps_a_norm_waiting(shape, wai
 def test_the_widest_norm_that_waits_is_one_that_the_kernel_takes():
     widest = _norm_probe.MAX_WIDTH
     assert [each.width for each in _norm_probe.identify([Qwen3RMSNorm(widest), Qwen3RMSNorm(widest + 2)])] == [widest]
-    assert qk_norm_rules.obstacle(1, widest, across_heads=True) is None
+    assert widest <= min(qk_norm_rules.MAX_WIDTH, qk_norm_rules.MAX_ROW)
 
 
 def test_global_hooks_and_a_later_change_to_the_class_are_followed(qwen, kernels, monkeypatch):

@@ -22,6 +22,7 @@ SPEC = RopeSpec(64, pairing="adjacent_to_half", placement="trailing")
 POSITIONS = np.arange(4 * 64, dtype=np.int32).reshape(4, 64) * 999
 TOKENS = P("data", "context")
 _MHC = MhcSpec(iterations=2)
+_SHIFTED = MhcSpec(iterations=2, shifted=True)
 
 
 class Operation(NamedTuple):
@@ -80,6 +81,13 @@ def _hyper_connect(x, weight, positions, backend):
     return [jax_rope.mhc.hyper_connect(x, jnp.sin, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)]
 
 
+def _mhc_chain(x, weight, positions, backend):
+    mhc, rest = jax_rope.mhc, (weight, weight[0, :3], weight[:, 0], _SHIFTED)
+    line, carry = mhc.enter(x, *rest, backend=backend)
+    line, carry = mhc.advance(carry, line, *rest, gain=weight[1, :16], backend=backend)
+    return [mhc.leave(carry, line, backend=backend)]
+
+
 def _mhc_in_steps(x, weight, positions, backend):
     mhc = jax_rope.mhc
     h_pre, h_post, h_res = mhc.coefficients(x, weight, weight[0, :3], weight[:, 0], _MHC, backend=backend)
@@ -97,6 +105,7 @@ OPERATIONS = {
     "project": Operation(_project, ((4, 64, 16), (6 * 96, 16)), (TOKENS, P("tensor"))),
     "quantize": Operation(_quantize, ((4, 64, 6, 32),) * 2, (SHARDED, SHARDED)),
     "hyper_connect": Operation(_hyper_connect, *_STREAMS),
+    "mhc chain": Operation(_mhc_chain, *_STREAMS),
     "mhc in steps": Operation(_mhc_in_steps, *_STREAMS),
 }
 

@@ -298,4 +298,4 @@ def test_hyper_connect_lowers(shape, dtype, spec):
     def call(x, *parameters):
         return jax_rope.mhc.hyper_connect(x, jnp.sin, *parameters, spec, backend="pallas")
 
-    assert kernels_both_ways(call, jnp.zeros(shape, dtype), *test_mhc.parameters(shape)) == 8
+    assert kernels_both_ways(call, jnp.zeros(shape, dtype), *test_mhc.parameters(shape)) == 7

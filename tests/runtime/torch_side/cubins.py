@@ -134,7 +134,7 @@ def most_shared_memory(capability):
     mla = RopeSpec(128, placement="trailing")
     calls = [call for part in sanitize.PARTS.values() for call, _ in part]
     streams = [(8, "float32"), (8, "float16"), (7, "float16"), (4, "float32"), (4, "bfloat16")]
-    calls += [launches.mhc("hyper_connect", count, 1024, dtype) for count, dtype in streams]
+    calls += [launches.mhc(step, n, 1024, dtype) for n, dtype in streams for step in ("hyper_connect", "advance")]
     calls += [launches.norm(RopeSpec(width), [(None, 2, width)], "float32") for width in (256, 8192)]
     calls += [launches.norm(RopeSpec(128), [(None, 128, 128)], "float32", across_heads=True)]
     calls += [launches.rotation(RopeSpec(32768, pairing="adjacent_to_half"), [(None, 1, 32768)], "float32")]

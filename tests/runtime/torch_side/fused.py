@@ -11,6 +11,7 @@ from tests.backends import noise
 
 SPEC = RopeSpec(32, pairing="adjacent_to_half", placement="trailing")
 _MHC = MhcSpec(iterations=2)
+_SHIFTED = MhcSpec(iterations=2, shifted=True)
 
 
 class Operation(NamedTuple):
@@ -88,6 +89,13 @@ def _hyper_connect(x, weight, positions, backend):
     return [torch_rope.mhc.hyper_connect(x, torch.sin, *_mhc_parameters(weight), _MHC, backend=backend)]
 
 
+def _mhc_chain(x, weight, positions, backend):
+    mhc, rest = torch_rope.mhc, (*_mhc_parameters(weight), _SHIFTED)
+    line, carry = mhc.enter(x, *rest, backend=backend)
+    line, carry = mhc.advance(carry, line, *rest, gain=weight[1, :16], backend=backend)
+    return [mhc.leave(carry, line, backend=backend)]
+
+
 def _mhc_in_steps(x, weight, positions, backend):
     mhc = torch_rope.mhc
     h_pre, h_post, h_res = mhc.coefficients(x, *_mhc_parameters(weight), _MHC, backend=backend)
@@ -112,6 +120,7 @@ OPERATIONS = {
     "project quantised": Operation(_project_quantised, *_PRODUCT),
     "quantize": Operation(_quantize, (_HEADS, _HEADS), (_BOTH, _BOTH)),
     "hyper_connect": Operation(_hyper_connect, *_STREAMS),
+    "mhc chain": Operation(_mhc_chain, *_STREAMS),
     "mhc in steps": Operation(_mhc_in_steps, *_STREAMS),
 }
 

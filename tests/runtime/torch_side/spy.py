@@ -4,7 +4,7 @@ import contextlib
 from typing import NamedTuple
 from unittest import mock
 
-from torch_rope._runtime import arguments, plans
+from torch_rope._runtime import arguments, compat, plans
 from torch_rope._runtime.launch import Launch
 
 
@@ -41,3 +41,8 @@ def checks_forbidden():
 def planning_forbidden():
     """Fails any kernel, forward or backward, that has to look for its plan."""
     return mock.patch.object(plans, "route", side_effect=AssertionError("a kernel went the long way"))
+
+
+def repeats_forbidden():
+    """Sends every call the long way."""
+    return mock.patch.object(compat, "is_watched", return_value=True)

@@ -142,7 +142,7 @@ def test_a_frozen_mhc_weight_gets_no_gradient_and_changes_no_other(name):
     wanted = with_gradients(OPERATIONS[name].call(x, weight, count(5), "triton"), [x])
     with spy.launches() as launches:
         assert_close(with_gradients(OPERATIONS[name].call(x, weight.detach(), count(5), "triton"), [x]), wanted)
-    assert [each.arguments["partials"] for each in launches if each.name == "mhc_project_backward"] == [None]
+    assert [each.arguments["outs"].weight for each in launches if each.name == "mhc_project_backward"] == [None]
 
 
 def test_the_mhc_module_passes_arguments_on_and_trains_its_parameters():

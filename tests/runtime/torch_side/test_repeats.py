@@ -18,6 +18,15 @@ from tests.runtime.torch_side.helpers import count, tensor
 SPEC = RopeSpec(32, placement="trailing")
 Pair = collections.namedtuple("Pair", "q k")
 
+
+def _mhc(new):
+    return new(8, 16), new(3), new(8), MhcSpec(iterations=2)
+
+
+def _carry(new):
+    return torch_rope.mhc.Carry(new(3, 2, 8), new(3, 2), new(3, 2), new(3, 2, 2))
+
+
 # Each takes a function that makes a new tensor of a shape, and the backend.
 CALLS = {
     "apply": lambda new, **on: torch_rope.apply(Pair(new(1, 3, 2, 32), new(1, 3, 1, 48)), SPEC, new(3), **on),
@@ -42,6 +51,9 @@ CALLS = {
         **on,
     ),
     "sinkhorn": lambda new, **on: torch_rope.mhc.sinkhorn(new(3, 2, 2).mT, MhcSpec(iterations=2), **on),
+    "enter": lambda new, **on: torch_rope.mhc.enter(new(3, 2, 8), *_mhc(new), **on)[1],
+    "advance": lambda new, **on: torch_rope.mhc.advance(_carry(new), new(3, 8), *_mhc(new), gain=new(8), **on)[0],
+    "leave": lambda new, **on: torch_rope.mhc.leave(_carry(new), new(3, 8), **on),
     "aggregate": lambda new, **on: torch_rope.mhc.aggregate(new(3, 2, 8), new(3, 2), **on),
     "combine": lambda new, **on: torch_rope.mhc.combine(new(3, 2, 8), new(3, 8), new(3, 2), new(3, 2, 2), **on),
 }

@@ -57,3 +57,11 @@ def _describe(rerouting: Rerouting, packed: dict[str, Stock]) -> Iterator[tuple[
         if rerouting.q_projection:
             reasons[rerouting.q_projection.name] = rerouting.q_projection.obstacle(backend, device)
         yield from ((name, f"runs as before: {reason}" if reason else where) for name, reason in reasons.items())
+
+
+def __getattr__(name: str) -> type:
+    if name == "HyperConnectionModule":  # Loaded on first use, because its base class is Megatron's.
+        from torch_rope.integrations.megatron._hyper_connection import HyperConnectionModule
+
+        return HyperConnectionModule
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shared_specs._backends import warn_once
-from shared_specs._stock import call_method, home, is_defined_as
+from shared_specs._stock import call_method, home, is_bound, is_defined_as
 from torch_rope.integrations._stock import Stock
 
 DECORATORS = ("transformers.", "kernels.", "torch._dynamo.")
@@ -23,6 +23,25 @@ class Globals:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace
+
+
+class ModuleStock(Stock):
+    """For a module that a kernel stands in for, on the device of its weights.
+
+    Under a `device_map`, accelerate wraps every such module. Unless it offloads the weights, that only moves the input.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(*DECORATORS)
+
+    def _is_its_own(self, instance: Any, name: str) -> bool:
+        own = instance.__dict__
+        if name != "forward" or not isinstance(own[name], functools.partial) or "_hf_hook" not in own:
+            return super()._is_its_own(instance, name)
+        hook = own["_hf_hook"]
+        only_moves = type(hook).__name__ == "AlignDevicesHook" and not (hook.offload or hook.no_grad)
+        is_accelerates = home(own[name].func) == type(hook).__module__ == "accelerate.hooks"
+        return only_moves and is_accelerates and is_bound(own["_old_forward"], instance, name)
 
 
 class Guard:

@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from torch_rope.integrations._norms import Kind
 from torch_rope.integrations._stock import Stock
-from torch_rope.integrations.transformers._guard import DECORATORS, HUB_KERNEL, pin_helpers
+from torch_rope.integrations.transformers._guard import HUB_KERNEL, ModuleStock, pin_helpers
 
 _Settings = tuple[tuple[str, Any], ...]
 
 MAX_WIDTH = 8192  # The kernel takes no wider head.
 # A `forward` on the instance may come and go, so each call checks for one. Liger also sets the two that only print.
-_BOOKKEEPING = frozenset([*vars(torch.nn.Module()), "forward", HUB_KERNEL, "extra_repr", "_get_name"])
+_WRAPPING = "forward", HUB_KERNEL, "extra_repr", "_get_name", "_hf_hook", "_old_forward"
+_BOOKKEEPING = frozenset([*vars(torch.nn.Module()), *_WRAPPING])
 # Of x and of the weight.
 _DTYPES = list(itertools.product((torch.float32, torch.bfloat16), repeat=2))
 _IGNORED_BY_AUTOCAST = ("__get__", "to", "float", "type_as", "add", "mul")
@@ -90,7 +91,7 @@ def _stock(cls: type) -> Stock | None:
     bases = [base for base in cls.__mro__ if base not in torch.nn.Module.__mro__]
     names = {name for base in bases for name, member in vars(base).items() if isinstance(member, FunctionType)}
     methods = sorted({"forward", *names} - {"__init__", "extra_repr", "reset_parameters"})
-    stock = Stock(*DECORATORS).watch(cls, "__call__", *methods)
+    stock = ModuleStock().watch(cls, "__call__", *methods)
     for base, name in itertools.product(bases, methods):
         pin_helpers(stock, vars(base).get(name))
     return None if "__call__" in names or stock.replaced() else stock

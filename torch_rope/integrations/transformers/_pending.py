@@ -61,19 +61,20 @@ class _Member(NamedTuple):
 
 
 def deferring(norms: Sequence[Norm]) -> Callable[[Any, Any], Any]:
-    """The checks are made at each call, since hooks, adapters and sharding may come after the patch."""
-
     def defer(module: Any, x: Any) -> Any:
-        if torch.jit.is_tracing():
-            return module(x)
-        norm = _norms.match(module, "it", norms)
-        if isinstance(norm, str):
-            warn_of_hub_kernel(module)
-        elif _takes(x, weight := module.weight, norm):
-            return Pending(module, x, weight, norm)
-        return module(x)
+        norm = None if torch.jit.is_tracing() else fusable(module, x, norms)
+        return module(x) if norm is None else Pending(module, x, module.weight, norm)
 
     return defer
+
+
+def fusable(module: Any, x: Any, norms: Sequence[Norm]) -> Norm | None:
+    """The checks are made at each call, since hooks, adapters and sharding may come after the patch."""
+    norm = _norms.match(module, "it", norms)
+    if isinstance(norm, str):
+        warn_of_hub_kernel(module)
+        return None
+    return norm if _takes(x, module.weight, norm) else None
 
 
 def _takes(x: Any, weight: Any, norm: Norm) -> bool:

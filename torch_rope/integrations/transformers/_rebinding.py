@@ -29,7 +29,7 @@ class Rewrite:
 
     `replace` returns such a global's replacement, or the reason why it has none. `edit` takes a function and
     the names of the globals that were replaced in it, and returns the code that its copy starts from.
-    `cleanup` collects the steps that take the new names out of the globals again.
+    `cleanup` collects the steps that take the new names out of the globals again. A `forward` replaces the class's.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Rewrite:
         replace: Callable[[Any], Callable[..., Any] | str],
         edit: Callable[[FunctionType, set[str]], CodeType],
         cleanup: ExitStack,
+        forward: Any = None,
     ) -> None:
         self.replaced: dict[str, Callable[..., Any]] = {}  # the originals, by their full names
         self.skipped: dict[str, str] = {}
@@ -46,6 +47,8 @@ class Rewrite:
         self._wanted, self._replace, self._edit, self._cleanup = wanted, replace, edit, cleanup
         self._copies: dict[FunctionType, FunctionType] = {}
         own = {base: self._methods(base) for base in cls.__mro__ if base not in torch.nn.Module.__mro__}
+        if forward is not None:
+            own[cls]["forward"] = self.guard.guarded(cls, "forward", forward, is_static=False)
         self.subclass = _subclass(cls, own) if any(own.values()) else None
 
     def _methods(self, base: type) -> dict[str, Any]:

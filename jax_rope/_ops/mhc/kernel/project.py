@@ -1,4 +1,4 @@
-"""The streams' projection and mean square in one pass, and a backward pass that writes their whole gradient."""
+"""The streams' projection and mean square in one pass, which may first mix the streams."""
 
 import math
 from collections.abc import Sequence
@@ -6,104 +6,87 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jax_rope._device import mma
+from jax_rope._device import mma, reduce
 from jax_rope._device.indexing import indices, span
 from jax_rope._device.mma import bfloat16_parts
-from jax_rope._device.reduce import weighted
 from jax_rope._ops.mhc import config
 from jax_rope._ops.mhc.kernel import rows
 from jax_rope._ops.mhc.kernel.rows import RUN
 from jax_rope._runtime import launch
+from shared_specs._ops.mhc import Tree
 
 
-def forward(x: jax.Array, weight: jax.Array, interpret: bool) -> jax.Array:
-    """Blocks leave partial sums. The fewer the tokens, the more blocks share each."""
-    tuning, logits = config.PROJECT, len(weight)
-    block = tuning.tokens if x.size // weight.shape[1] >= tuning.tokens else RUN
-    flat = rows.flat(rows.in_runs(x.reshape(-1, 1, weight.shape[1])), 2, block)
-    tokens, runs, groups = len(flat), flat.shape[-1] // RUN, -(-logits // RUN)
+def forward(x: jax.Array, weight: jax.Array, mixing: Any, interpret: bool) -> tuple[jax.Array, jax.Array | None]:
+    """The statistics, and any mixed streams. `mixing` holds the `matrix`, `spread` and `line` of `op.mixing.Pass`."""
+    shape, (logits, channels) = x.shape, weight.shape
+    n, tuning = (shape[-2], config.MIX_AND_PROJECT) if mixing else (1, config.PROJECT)
+    x = rows.streams(x, n, channels // n)
+    tokens, runs, groups = len(x), x.shape[-1] // RUN, -(-logits // RUN)
+    block = rows.block(tokens, tuning.tokens)
     down, tile = -(-tokens // block), rows.tile(block, RUN, 8, 4, interpret)
-    at_once, steps = tuning.steps(runs, down)
-    grid = down, runs // (at_once * steps)
+    per_chunk = math.gcd(runs, max(1, config.CHUNK // RUN // (1 << (n - 1).bit_length())))
+    at_once = math.gcd(per_chunk, tuning.runs if groups == 1 else 1)
+    tree = Tree.of(runs // per_chunk, down, tuning.blocks)
 
-    def mhc_project(number: Any, x: Any, weights: Sequence[Any], out: Any, squares_out: Any) -> None:
-        row, part = indices(number, grid)
-        at = span(row, block, tokens)
+    def mhc_project(number: Any, x: Any, weights: Sequence[Any], mixing: Any, *outs: Any) -> None:
+        row, part = indices(number, (down, tree.partials))
+        at, shared = span(row, block, tokens), outs[-1]
+        if mixing:
+            line, matrix, spread = mixing[0], *(rows.numbers(tile, each, at) for each in mixing[1:])
 
-        def step(index: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            first, (*totals, squares) = (part * steps + index) * at_once, sums
-            values = [tile.load(x.at[at, :, jax.ds((first + run) * RUN, RUN)]) for run in range(at_once)]
-            for run, value in enumerate(values):
-                parts = bfloat16_parts(value)
-                for group in range(groups):
-                    right = [mma.load(tile, each.at[group, first + run]) for each in weights]
-                    totals[group] = mma.dot(tile, parts, right, totals[group])
-                squares += jnp.square(value.astype(jnp.float32))
+        def step(first: Any, sums: list[jax.Array]) -> list[jax.Array]:
+            *totals, squares = sums
+            loaded = [rows.load(tile, x, at, first + run) for run in range(at_once)]
+            if mixing:
+                lines = [rows.load(tile, line, at, first + run)[0] for run in range(at_once)]
+            blocks = {
+                (run, j, group, which): weights[which].at[group, j * runs + first + run]
+                for run, j, group, which in np.ndindex(shared.shape[:4])
+            }
+            mma.staged(tile, blocks, shared)
+            if mixing:
+                loaded = [rows.mixed(xs, matrix, each, spread) for xs, each in zip(loaded, lines, strict=True)]
+            for run, xs in enumerate(loaded):
+                for j, value in enumerate(xs):
+                    for group in range(groups):
+                        right = [mma.load(tile, shared.at[run, j, group, which]) for which in range(len(weights))]
+                        totals[group] = mma.dot(tile, bfloat16_parts(value), right, totals[group])
+                    squares += jnp.square(value.astype(jnp.float32))
+            for run, xs in enumerate(loaded if mixing else ()):
+                rows.store(tile, outs[2], at, first + run, xs)
             return [*totals, squares]
 
-        *totals, squares = lax.fori_loop(0, steps, step, [tile.zeros()] * (groups + 1))
+        def chunk(index: Any, sums: list[jax.Array]) -> list[jax.Array]:
+            found = [tile.zeros()] * (groups + 1)
+            for done in range(0, per_chunk, at_once):
+                found = step(index * per_chunk + done, found)
+            return [total + each for total, each in zip(sums, [*found[:-1], found[-1].sum(2)], strict=True)]
+
+        first, zeros = part * tree.per_program, [*[tile.zeros()] * groups, tile.zeros().sum(2)]
+        *totals, squares = lax.fori_loop(first, lax.min(first + tree.per_program, jnp.int32(tree.chunks)), chunk, zeros)
         for group, total in enumerate(totals):
-            tile.store(out.at[part, at, :, jax.ds(group * RUN, RUN)], total)
-        tile.store(squares_out.at[part, at], squares.sum(2), (0, 1))
+            tile.store(outs[0].at[part, at, :, jax.ds(group * RUN, RUN)], total)
+        tile.store(outs[1].at[part, at], squares, (0, 1))
 
-    types = [((grid[1], tokens, 1, groups * RUN), jnp.float32), ((grid[1], tokens, 1), jnp.float32)]
-    weights = bfloat16_parts(mma.arranged(weight))
-    totals, squares = launch.run(mhc_project, (flat, weights), types, math.prod(grid), interpret)
-    found = jnp.concatenate([totals.sum(0)[:, 0, :logits], squares.sum(0) / weight.shape[1]], -1)
-    return rows.restored(found, (*x.shape[:-2], logits + 1), 1)
-
-
-def backward(x: jax.Array, weight: jax.Array, grad: jax.Array, mixing: Any, interpret: bool) -> jax.Array:
-    """The gradient of x. It includes the streams that any `mixing` makes, as `op.mixing.Pass` does when flipped."""
-    tuning, shape, logits = config.PROJECT_BACKWARD, x.shape, len(weight)
-    n, block = shape[-2] if mixing else 1, tuning.tokens
-    precise = x.dtype != jnp.bfloat16  # Otherwise the result's own rounding is as coarse as one part.
-
-    def streams(array: jax.Array, count: int) -> Any:
-        return rows.flat(rows.in_runs(array.reshape(-1, count, weight.shape[1] // n)), 2, block)
-
-    x, by_square = streams(x, n), rows.flat(grad[..., -1] * (2 / weight.shape[1]), 0, block)
-    by_logit = bfloat16_parts(rows.flat(rows.in_runs(grad[..., None, :-1]), 2, block), precise)
-    weights = bfloat16_parts(mma.arranged(rows.in_runs(weight.reshape(logits, n, -1)).reshape(logits, -1).T), precise)
-    mixed = line = maps = None
+    types: list[Any] = [((tree.partials, tokens, 1, *row), jnp.float32) for row in ([groups * RUN], [])]
+    weights = bfloat16_parts(mma.arranged(rows.by_stream(weight, n)))
     if mixing:
-        mixed, line = streams(mixing.x, n), streams(mixing.line, 1)
-        maps = rows.flat(jnp.concatenate([mixing.matrix, mixing.spread[..., None]], -1), 2, block)
-    tokens, runs, groups = len(x), x.shape[-1] // RUN, -(-logits // RUN)
-    down, tile = -(-tokens // block), rows.tile(block, RUN, 8, 4, interpret)
-    at_once, steps = tuning.steps(runs, down)
-    grid = down, runs // (at_once * steps)
+        types.append((x.shape, x.dtype))
+        maps = [each.reshape(tokens, -1) for each in (mixing.matrix, mixing.spread)]
+        mixing = rows.streams(mixing.line, 1, shape[-1]), *maps
+    scratch = [mma.scratch(at_once, n, groups, len(weights))]
+    totals, squares, *mixed = launch.run(
+        mhc_project, (x, weights, mixing), types, down * tree.partials, interpret, scratch_types=scratch
+    )
+    projection, squares = _added_up(totals[:, :, 0, :logits], tree), _added_up(squares, tree)
+    statistics = jnp.concatenate([projection, squares * (1 / channels)], -1).reshape(*shape[:-2], logits + 1)
+    return statistics, rows.restored(mixed[0], shape, 2) if mixed else None
 
-    def mhc_project_backward(number: Any, *refs: Any) -> None:
-        x, weights, by_logit, by_square, mixed, line, maps, out = refs
-        row, part = indices(number, grid)
-        at = span(row, block, tokens)
-        lefts = [[tile.load(each.at[at, :, jax.ds(group * RUN, RUN)]) for each in by_logit] for group in range(groups)]
-        scale, count = tile.load_along(by_square.at[at], 0), n + 1 if mixing else 0
-        numbers = [[scale, *(tile.load_along(maps.at[at, j, i], 0) for i in range(count))] for j in range(n)]
 
-        def step(index: Any, _: None) -> None:
-            pieces = []
-            for run in ((part * steps + index) * at_once + each for each in range(at_once)):
-
-                def window(ref: Any, j: int, run: Any = run) -> Any:
-                    return ref.at[at, jax.ds(j, 1), jax.ds(run * RUN, RUN)]
-
-                shared = [tile.load(window(*((mixed, i) if i < n else (line, 0)))) for i in range(count)]
-                for j in range(n):
-                    values = (each.astype(jnp.float32) for each in (tile.load(window(x, j)), *shared))
-                    total = weighted(numbers[j], values)
-                    for group, left in enumerate(lefts):
-                        right = [mma.load(tile, each.at[j * runs + run, group]) for each in weights]
-                        total = mma.dot(tile, left, right, total)
-                    pieces.append((window(out, j), total.astype(out.dtype)))
-            for piece in pieces:
-                tile.store(*piece)
-
-        lax.fori_loop(0, steps, step, None)
-
-    operands = x, weights, by_logit, by_square, mixed, line, maps
-    (out,) = launch.run(mhc_project_backward, operands, [(x.shape, x.dtype)], math.prod(grid), interpret)
-    return rows.restored(out, (*shape[:-2], n, weight.shape[1] // n), 2).reshape(shape)
+def _added_up(partials: jax.Array, tree: Tree) -> jax.Array:
+    """XLA keeps the order of additions that are written out, and not that of a `sum`."""
+    size = tree.partials_per_group
+    return reduce.total(reduce.total(partials[first : first + size]) for first in range(0, len(partials), size))

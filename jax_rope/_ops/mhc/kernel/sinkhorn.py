@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rope._device.indexing import span
+from jax_rope._device.jobs import Job
 from jax_rope._device.tiling import THREADS
 from jax_rope._ops.mhc.kernel import rows
 from jax_rope._runtime import launch
@@ -17,19 +18,27 @@ from shared_specs._mhc import MhcSpec
 _ROWS, _COLUMNS = 2, 1  # the dimension along which each is summed
 
 
+def _job(body: Callable[..., None], logits: jax.Array, *others: jax.Array) -> Job:
+    ins = tuple(rows.flat(each, 2, THREADS) for each in (logits, *others))
+    return Job(body, -(-len(ins[0]) // THREADS), ins, [(ins[0].shape, logits.dtype)])
+
+
 class Kernels:
     def __init__(self, n: int, spec: MhcSpec, interpret: bool) -> None:
         self.tile, self.interpret = rows.tile(THREADS, n, 1, 1, interpret, side=n), interpret
         self.iterations, self.eps = spec.iterations, spec.sinkhorn_eps
 
     def forward(self, logits: jax.Array) -> jax.Array:
+        return self._launch(self.forward_job(logits), logits.shape)
+
+    def forward_job(self, logits: jax.Array) -> Job:
         def mhc_sinkhorn(number: Any, logits: Any, out: Any) -> None:
             at = span(number, THREADS, out.shape[0])
             last = self._iterate(self._softmax(logits.at[at]) + self.eps, self.iterations - 1)
             result = last * self._inverse(last, _COLUMNS)
             self.tile.store(out.at[at], result.astype(out.dtype))
 
-        return self._launch(mhc_sinkhorn, logits)
+        return _job(mhc_sinkhorn, logits)
 
     def backward(self, logits: jax.Array, grad: jax.Array) -> jax.Array:
         def mhc_sinkhorn_backward(number: Any, logits: Any, grad: Any, out: Any) -> None:
@@ -41,12 +50,11 @@ class Kernels:
             result = softmax * (grad - self._spread((grad * softmax).sum(_ROWS), _ROWS))
             self.tile.store(out.at[at], result.astype(out.dtype))
 
-        return self._launch(mhc_sinkhorn_backward, logits, grad)
+        return self._launch(_job(mhc_sinkhorn_backward, logits, grad), logits.shape)
 
-    def _launch(self, body: Callable[..., None], logits: jax.Array, *others: jax.Array) -> jax.Array:
-        ins = [rows.flat(each, 2, THREADS) for each in (logits, *others)]
-        (out,) = launch.run(body, ins, [(ins[0].shape, logits.dtype)], -(-len(ins[0]) // THREADS), self.interpret)
-        return rows.restored(out, logits.shape, 2)
+    def _launch(self, job: Job, shape: tuple[int, ...]) -> jax.Array:
+        (out,) = launch.run(job.body, job.operands, job.outs, job.programs, self.interpret)
+        return rows.restored(out, shape, 2)
 
     def _spread(self, line: jax.Array, dim: int) -> jax.Array:
         return self.tile.repeat(line, (0, 3 - dim))

@@ -12,7 +12,7 @@ from jax_rope._ops.mhc import config
 from jax_rope._ops.mhc.kernel import rows
 from jax_rope._runtime import launch
 
-_WIDE = ("x", "other", "line", "bias", "mixed", "gathered")  # the arrays that have channels
+_WIDE = ("x", "other", "line", "bias", "gain", "mixed", "gathered")  # the arrays that have channels
 
 
 def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, interpret: bool) -> dict[str, jax.Array]:
@@ -24,7 +24,7 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
     per_vector = 16 // max(array.dtype.itemsize for name, array in ins.items() if name in _WIDE[:3])
     lanes = min(tiling.WARP, span // per_vector)
     tile = rows.tile(block := tiling.THREADS // lanes, span, per_vector, lanes, interpret)
-    ins = {name: x if name == "bias" else rows.flat(x, x.ndim - batch, block) for name, x in ins.items()}
+    ins = {name: x if name in ("bias", "gain") else rows.flat(x, x.ndim - batch, block) for name, x in ins.items()}
     tokens = len(ins["x"])
     grid = -(-tokens // block), width // span
     if "line" in ins:
@@ -44,17 +44,23 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
         xs, others, lines = load("x", n), load("other", n), load("line", 1)
         if "bias" in refs:
             lines = [lines[0] + tile.load_along(refs["bias"].at[channels], 2).astype(jnp.float32)]
-        found: dict[str, list[jax.Array]] = {name: [] for name in outs}
-        if "gathered" in outs:
-            found["gathered"] = [weighted((number_at("gather", j) for j in range(n)), xs)]
+        if "gain" in refs:
+            lines = [lines[0] * tile.load_along(refs["gain"].at[channels], 2).astype(jnp.float32)]
+        gathered = [weighted((number_at("gather", j) for j in range(n)), xs)] if "gather" in refs else []
+        found: dict[str, list[jax.Array]] = {name: gathered if name == "gathered" else [] for name in outs}
         for i in range(n if "mixed" in outs else 0):
             terms = [
                 (number_at("matrix", *((i, j) if flipped else (j, i))), xs[j]) for j in range(n * ("matrix" in refs))
             ]
             terms += [(number_at("spread", i), lines[0])] if "spread" in refs else []
             found["mixed"].append(weighted(*zip(*terms, strict=True)))
+        factors = {
+            "line_dots": (xs, lines),
+            "other_dots": (others, xs) if flipped else (xs, others),
+            "gathered_dots": (xs + gathered, gathered),
+        }
         for name in dots:
-            firsts, seconds = (xs, lines) if name == "line_dots" else (others, xs) if flipped else (xs, others)
+            firsts, seconds = factors[name]
             found[name] = [(first * second).sum(2) for first in firsts for second in seconds]
         for name, values in found.items():
             for j, value in enumerate(values):
@@ -63,7 +69,7 @@ def run(given: dict[str, jax.Array], wanted: dict[str, Any], flipped: bool, inte
                 else:
                     tile.store(outs[name].at[at, jax.ds(j, 1), channels], value.astype(outs[name].dtype))
 
-    counts = {"mixed": n, "gathered": 1, "line_dots": n, "other_dots": n * n}
+    counts = {"mixed": n, "gathered": 1, "line_dots": n, "other_dots": n * n, "gathered_dots": n + 1}
     types = [
         ((grid[1], tokens, counts[name]) if name in dots else (tokens, counts[name], width), out.dtype)
         for name, out in wanted.items()

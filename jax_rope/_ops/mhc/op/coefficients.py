@@ -3,23 +3,19 @@
 A token's statistics are its projection, and then its mean square.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_rope._device.mma import bfloat16_parts
 from jax_rope._device.reduce import widened
-from jax_rope._ops.mhc.op.mixing import Pass, Streams
+from jax_rope._ops.mhc.op.gradient import EXACT, ProjectionGradient, project_backward
 from jax_rope._runtime import dispatch, sharding
 from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
-
-_EXACT = jax.lax.Precision.HIGHEST
 
 
 @jax.custom_jvp
@@ -93,26 +89,19 @@ class Unprojected(NamedTuple):
     weight: jax.Array
 
 
-class _UnprojectedWithGradient(NamedTuple):
-    x: jax.Array
-    weight: jax.Array
-    grad: jax.Array
-    mixing: Streams | None  # the terms of a flipped `Pass`, whose mixed streams are added to the result
-
-
 @dataclass(frozen=True)
 class Project(Op):
     saves = ("x", "weight")
 
     def portable(self, given: Unprojected) -> jax.Array:
         flat = widened(jax.lax.collapse(given.x, given.x.ndim - 2))
-        projection = jnp.einsum("...k,qk->...q", flat, given.weight.astype(flat.dtype), precision=_EXACT)
+        projection = jnp.einsum("...k,qk->...q", flat, given.weight.astype(flat.dtype), precision=EXACT)
         return jnp.concatenate([projection, jnp.square(flat).mean(-1, keepdims=True)], -1)
 
     def kernel(self, given: Unprojected, interpret: bool) -> jax.Array:
         from jax_rope._ops.mhc.kernel import project
 
-        return project.forward(given.x, given.weight, interpret)
+        return project.forward(given.x, given.weight, None, interpret)[0]
 
     def obstacle(self, given: Any) -> Obstacle | None:
         return mhc_rules.obstacle(given.x.shape[-2])
@@ -121,52 +110,14 @@ class Project(Op):
         streams, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
         return {"x": streams, "weight": ".."}, line
 
-    def backward(
-        self, saved: Unprojected, results: None, grads: jax.Array, backend: str, mixing: Streams | None = None
-    ) -> Gradients:
-        x, weight = saved
-        by_logit, flat, tokens = grads[..., :-1], jax.lax.collapse(x, x.ndim - 2), list(range(x.ndim - 2))
-        # XLA's product reads bfloat16 streams at the speed of memory, if the other side is bfloat16 too.
-        parts = bfloat16_parts(by_logit) if x.dtype == jnp.bfloat16 else [by_logit]
-        left = jnp.concatenate(parts, -1)
-        options: dict[str, Any] = {"precision": _EXACT, "preferred_element_type": by_logit.dtype}
-        product = jax.lax.dot_general(left, flat.astype(left.dtype), ((tokens, tokens), ((), ())), **options)
-        weight_grad = product.reshape(len(parts), *weight.shape).sum(0).astype(weight.dtype)
-        x_grad = dispatch.bind(_ProjectBackward(), _UnprojectedWithGradient(x, weight, grads, mixing), backend)
-        return {"x": x_grad, "weight": weight_grad}
+    def backward(self, saved: Unprojected, results: None, grads: jax.Array, backend: str) -> Gradients:
+        return project_backward(ProjectionGradient(*saved, grads), backend)
 
 
-class _ProjectBackward(Project):
-    """The gradient of `x`."""
-
-    def portable(self, given: Any) -> jax.Array:
-        total = jax.vjp(lambda x: Project().portable(Unprojected(x, given.weight)), widened(given.x))[1](given.grad)[0]
-        if given.mixing:
-            total += Pass("mixed", flipped=True).portable(jax.tree.map(widened, given.mixing))["mixed"]
-        return total.astype(given.x.dtype)
-
-    def kernel(self, given: Any, interpret: bool) -> jax.Array:
-        from jax_rope._ops.mhc.kernel import project
-
-        return project.backward(given.x, given.weight, given.grad, given.mixing, interpret)
-
-    def labels(self, given: Any) -> Labels:
-        labels, line = super().labels(given)
-        mixing = given.mixing and Streams(**Pass("mixed").labels(given.mixing)[0])
-        return {**labels, "grad": line, "mixing": mixing}, labels["x"]
-
-
-def mappings(
-    statistics: jax.Array,
-    alpha: jax.Array,
-    bias: jax.Array,
-    n: int,
-    spec: MhcSpec,
-    backend: str,
-    run: Callable[[Op, Any, str], jax.Array] = dispatch.call,
-    raw: bool = False,
+def before_sinkhorn(
+    statistics: jax.Array, alpha: jax.Array, bias: jax.Array, n: int, spec: MhcSpec
 ) -> tuple[jax.Array, ...]:
-    """XLA fuses all of this but Sinkhorn."""
+    """`h_pre`, `h_post`, Sinkhorn's logits and the root mean square. XLA fuses all of this."""
     projection, square = statistics[..., :-1], statistics[..., -1:]
     rms = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))  # At zero, its gradient is zero.
     root = jnp.sqrt(square + spec.norm_eps) if spec.eps_inside_root else rms + spec.norm_eps
@@ -175,7 +126,13 @@ def mappings(
     scales, bias = (jnp.expand_dims(each.astype(root.dtype), range(root.ndim - 1)) for each in (scales, bias))
     pre, post, res = jnp.split(scales * _divided(projection, root) + bias, [n, 2 * n], -1)
     logits = res.reshape(*res.shape[:-1], n, n)
-    matrix = logits if raw else run(Sinkhorn(spec), Logits(logits), backend)
-    h_res = matrix if spec.transposed else matrix.mT
-    found = jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, h_res
+    return jax.nn.sigmoid(pre) + spec.pre_eps, jax.nn.sigmoid(post) * spec.post_scale, logits, rms
+
+
+def mappings(
+    statistics: jax.Array, alpha: jax.Array, bias: jax.Array, n: int, spec: MhcSpec, backend: str, raw: bool = False
+) -> tuple[jax.Array, ...]:
+    h_pre, h_post, logits, rms = before_sinkhorn(statistics, alpha, bias, n, spec)
+    matrix = logits if raw else dispatch.call(Sinkhorn(spec), Logits(logits), backend)
+    found = h_pre, h_post, matrix if spec.transposed else matrix.mT
     return (*found, rms) if raw else found

@@ -26,6 +26,7 @@ class Streams(NamedTuple):
     gather: Any = None
     line: Any = None
     bias: Any = None
+    gain: Any = None  # It multiplies `line`.
 
     def present(self) -> _Named:
         return {name: array for name, array in self._asdict().items() if array is not None}
@@ -38,6 +39,7 @@ class Pass(Op):
         mixed[i] = sum_j matrix[j, i] x[j] + spread[i] (line + bias)      other_dots[j, i] = <x[j], other[i]>
         gathered = sum_j gather[j] x[j]                                   line_dots[j] = <x[j], line + bias>
 
+    `gathered_dots` are the products of `gathered` with each stream, and then with itself.
     `flipped` transposes `matrix` and `other_dots`. The dots stay wide, and `gathered` has the dtype of any `line`.
     """
 
@@ -49,6 +51,11 @@ class Pass(Op):
         x, line = wide.x, jax.tree.map(lambda line: line[..., None, :], wide.line)
         if wide.bias is not None:
             line += jnp.expand_dims(wide.bias, range(x.ndim - 1))
+        if wide.gain is not None:
+            line *= jnp.expand_dims(wide.gain, range(x.ndim - 1))
+
+        def gathered() -> jax.Array:
+            return (wide.gather[..., None] * x).sum(-2, keepdims=True)
 
         def flip(matrix: jax.Array) -> jax.Array:
             return matrix.mT if self.flipped else matrix
@@ -61,7 +68,8 @@ class Pass(Op):
 
         makers = {
             "mixed": mixed,
-            "gathered": lambda: (wide.gather[..., None] * x).sum(-2).astype(getattr(given.line, "dtype", dtype)),
+            "gathered": lambda: gathered().squeeze(-2).astype(getattr(given.line, "dtype", dtype)),
+            "gathered_dots": lambda: (jnp.concatenate([x, gathered()], -2) * gathered()).sum(-1),
             "line_dots": lambda: (x * line).sum(-1),
             "other_dots": lambda: flip((x[..., None, :] * wide.other[..., None, :, :]).sum(-1)),
         }
@@ -80,7 +88,7 @@ class Pass(Op):
 
     def labels(self, given: Streams) -> Labels:
         def label(name: str) -> str:
-            return "." if name == "bias" else mhc_rules.labels(given.x.ndim - 2, _RANKS.get(name, 1))[0]
+            return "." if name in ("bias", "gain") else mhc_rules.labels(given.x.ndim - 2, _RANKS.get(name, 1))[0]
 
         return {name: label(name) for name in given.present()}, {name: label(name) for name in self.wanted.split()}
 

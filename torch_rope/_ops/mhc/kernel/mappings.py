@@ -16,14 +16,20 @@ from torch_rope._runtime.op import Tensors
 
 
 @triton.jit
+def scale_of(square: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """A mean square's root, and what multiplies the projection."""
+    root = tl.sqrt_rn(square + SPEC.norm_eps if SPEC.eps_inside_root else square)
+    return root, 1 / (root if SPEC.eps_inside_root else root + SPEC.norm_eps)
+
+
+@triton.jit
 def _norm(given: tl.tuple, tokens: tl.tensor, SPEC: tl.constexpr, SIZES: tl.constexpr) -> tl.tuple:
-    """Where each token's mean square is, its root, and what multiplies the projection."""
+    """Where each token's mean square is, and its `scale_of`."""
     LOGITS: tl.constexpr = SIZES.streams * (SIZES.streams + 2)
     token = sinkhorn.locate(SIZES)[0]
     at = token * (LOGITS + 1) + LOGITS
-    square = tl.load(given.statistics + at, token < tokens, other=1)
-    root = tl.sqrt_rn(square + SPEC.norm_eps if SPEC.eps_inside_root else square)
-    return at, root, 1 / (root if SPEC.eps_inside_root else root + SPEC.norm_eps)
+    root, scale = scale_of(tl.load(given.statistics + at, token < tokens, other=1), SPEC)
+    return at, root, scale
 
 
 @triton.jit
@@ -40,15 +46,16 @@ def _locate(tokens: tl.tensor, GROUP: tl.constexpr, SPEC: tl.constexpr, SIZES: t
 
 
 @triton.jit
+def logits_of(given: tl.tuple, unit: tl.tensor, logit: tl.tensor, real: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """From the normalised projection. And that, and the `alpha` that multiplies it."""
+    alpha = tl.load(given.alpha + GROUP).to(tl.float32)
+    return tl.fma(alpha, unit, tl.load(given.bias + logit, real, other=0).to(tl.float32)), unit, alpha
+
+
+@triton.jit
 def _logits(given: tl.tuple, places: tl.tuple, scale: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
-    """And the normalised projection and the `alpha` that they are made of."""
     logit, in_statistics, _, real, live = places
-    projection, bias = (
-        tl.load(given.statistics + in_statistics, live, other=0),
-        tl.load(given.bias + logit, real, other=0),
-    )
-    unit, alpha = projection * scale, tl.load(given.alpha + GROUP).to(tl.float32)
-    return alpha * unit + bias.to(tl.float32), unit, alpha
+    return logits_of(given, tl.load(given.statistics + in_statistics, live, other=0) * scale, logit, real, GROUP)
 
 
 @triton.jit
@@ -60,9 +67,16 @@ def _sigmoid(logits: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def gate(logits: tl.tensor, GROUP: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """`h_pre` or `h_post`."""
+    sigmoid = _sigmoid(logits)[0]
+    return sigmoid + SPEC.pre_eps if GROUP == 0 else sigmoid * SPEC.post_scale
+
+
+@triton.jit
 def _total(block: tl.tensor) -> tl.tensor:
     """Over each token's entries."""
-    return tl.sum(tl.sum(block, 2, keep_dims=True), 1, keep_dims=True)
+    return tl.sum(tl.sum(block, 1, keep_dims=True), 0, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,10 +88,8 @@ def mhc_mappings(
         places = _locate(tokens, group, SPEC, SIZES)
         _, _, at, real, live = places
         logits = _logits(given, places, scale, group)[0]
-        if group == 0:
-            mapping = _sigmoid(logits)[0] + SPEC.pre_eps
-        elif group == 1:
-            mapping = _sigmoid(logits)[0] * SPEC.post_scale
+        if group < 2:
+            mapping = gate(logits, group, SPEC)
         else:
             mapping = sinkhorn.forward(logits, real, SPEC)[0] if NORMALISES else logits
         tl.store(outs[group] + at, mapping, live)
@@ -110,7 +122,7 @@ def mhc_mappings_backward(
         by_alpha = intrinsics.term(grad, unit)
         tl.store(out + in_statistics, alpha * grad * scale, live)
         tl.store(alpha_partials + program * 3 + group, tl.sum(by_alpha))
-        tl.store(bias_partials + program * LOGITS + logit, tl.sum(grad, 0, keep_dims=True), real)
+        tl.store(bias_partials + program * LOGITS + logit, tl.sum(grad, 2, keep_dims=True), real)
         by_scale += alpha * _total(by_alpha)
     by_square = tl.where(root > 0, -0.5 * by_scale * scale / root, 0.0)
     tl.store(out + at_square, by_square, sinkhorn.locate(SIZES)[0] < tokens)

@@ -1,4 +1,7 @@
-"""Sinkhorn's iteration on `[tokens, n, n]`, whose backward pass repeats it instead of reading its iterates."""
+"""Sinkhorn's iteration, whose backward pass repeats it instead of reading its iterates.
+
+A block is `[n, n, tokens]`. With the tokens first, Triton would lay a matrix across warps, and sums need barriers.
+"""
 
 from dataclasses import dataclass
 
@@ -19,21 +22,21 @@ class Sizes:
     block_tokens: int
 
     @classmethod
-    def of(cls, streams: int) -> "Sizes":
+    def of(cls, streams: int, entries: int = config.SINKHORN_ENTRIES) -> "Sizes":
         side = max(2, tiling.padded(streams))
-        return cls(streams, side, config.SINKHORN_ENTRIES // side**2)
+        return cls(streams, side, entries // side**2)
 
 
 @triton.jit
 def forward(logits: tl.tensor, real: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """The result, the softmax and each divisor. `real` is false where n was padded to a power of two."""
-    powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -float("inf")), 2, keep_dims=True)), 0.0)
-    softmax = tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
+    powers = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -float("inf")), 1, keep_dims=True)), 0.0)
+    softmax = tl.where(real, powers / tl.sum(powers, 1, keep_dims=True), 0.0)
     matrix = tl.where(real, softmax + SPEC.sinkhorn_eps, 0.0)
     divisors: tl.tuple = ()
     STEPS: tl.constexpr = 2 * SPEC.iterations - 1
     for step in tl.static_range(STEPS):
-        divisors += (tl.sum(matrix, 1 + step % 2, keep_dims=True) + SPEC.sinkhorn_eps,)
+        divisors += (tl.sum(matrix, step % 2, keep_dims=True) + SPEC.sinkhorn_eps,)
         matrix /= divisors[step]
     return matrix, softmax, divisors
 
@@ -43,17 +46,17 @@ def backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, SPEC: tl.const
     matrix, softmax, divisors = forward(logits, real, SPEC)
     for back in tl.static_range(len(divisors)):
         divisor = divisors[len(divisors) - 1 - back]
-        along = tl.sum(intrinsics.term(grad, matrix), 1 + back % 2, keep_dims=True)
+        along = tl.sum(intrinsics.term(grad, matrix), back % 2, keep_dims=True)
         grad = tl.where(real, (grad - along) / divisor, 0.0)
         matrix *= divisor
-    return intrinsics.term(softmax, grad - tl.sum(intrinsics.term(grad, softmax), 2, keep_dims=True))
+    return intrinsics.term(softmax, grad - tl.sum(intrinsics.term(grad, softmax), 1, keep_dims=True))
 
 
 @triton.jit
 def locate(SIZES: tl.constexpr) -> tl.tuple:
     """This program's tokens, the rows and the columns of their matrices, and which of these entries are no padding."""
-    token = (tl.program_id(0).to(tl.int64) * SIZES.block_tokens + tl.arange(0, SIZES.block_tokens))[:, None, None]
-    row, column = tl.arange(0, SIZES.side)[None, :, None], tl.arange(0, SIZES.side)[None, None, :]
+    token = (tl.program_id(0).to(tl.int64) * SIZES.block_tokens + tl.arange(0, SIZES.block_tokens))[None, None, :]
+    row, column = tl.arange(0, SIZES.side)[:, None, None], tl.arange(0, SIZES.side)[None, :, None]
     return token, row, column, (row < SIZES.streams) & (column < SIZES.streams)
 
 

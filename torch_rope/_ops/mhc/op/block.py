@@ -1,4 +1,4 @@
-"""The two halves of `hyper_connect`, on either side of its layer.
+"""`Enter` and `Combine` for `hyper_connect`, whose caller never sees the carry. That saves the backward pass a write.
 
 The mixed streams belong to the first half, but only the second computes them. The first returns their anchor: zeros
 that take no memory, through which their gradient comes back. So one kernel can write the whole gradient of the streams.
@@ -12,76 +12,53 @@ import torch
 from shared_specs._backends import Obstacle
 from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.mhc.op.coefficients import (
-    Mappings,
-    Project,
-    Projected,
-    ProjectionGradient,
-    Statistics,
-    project_backward,
-)
-from torch_rope._ops.mhc.op.mixing import Aggregate, Combine, Gathered, Mixed, one_pass, weighted
+from torch_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
+from torch_rope._ops.mhc.op.mixing import Combine, Mixed, one_pass, weighted
+from torch_rope._ops.mhc.op.seam import Enter, Seam
 from torch_rope._runtime.launch import Plan
-from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
-
-
-class Opening(NamedTuple):
-    x: torch.Tensor
-    weight: torch.Tensor
-    alpha: torch.Tensor
-    bias: torch.Tensor
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 
 
 @dataclass(frozen=True)
-class Open(Op[Opening]):
+class Open(Op[Seam]):
     """Gives the layer's input, `h_post` and the anchor, and as residuals `h_res`, `h_pre` and the statistics."""
 
-    name, takes, residuals = "mhc_open", Opening, 3
+    name, takes, residuals = "mhc_open", Seam, 3
     key: str
     streams: int
 
     @property
-    def _mappings(self) -> Mappings:
-        return Mappings(self.key, self.streams)
+    def _enter(self) -> Enter:
+        return Enter(self.key, self.streams, eps=0.0)
 
-    def labels(self, given: Opening) -> Labels:
+    def labels(self, given: Seam) -> Labels:
         return base.labels(given.x.ndim - 2, 1, 1, 2, 2, 1, 1, x=2)
 
-    def portable(self, given: Opening) -> Tensors:
-        x, weight, alpha, bias = given
-        (statistics,) = Project().portable(Projected(x, weight))
-        h_pre, h_post, h_res = self._mappings.portable(Statistics(statistics, alpha, bias))
-        (gathered,), zeros = (
-            Aggregate().portable(Gathered(x, h_pre)),
-            anchor.zeros_like(weighted(*base.widened(x, h_res))),
-        )
-        return gathered, h_post, zeros.to(x.dtype), h_res.detach(), h_pre.detach(), statistics.detach()
+    def portable(self, given: Seam) -> Tensors:
+        line, h_pre, h_post, h_res, statistics, _ = self._enter.portable(given)
+        zeros = anchor.zeros_like(weighted(*base.widened(given.x, h_res)))
+        return line, h_post, zeros.to(given.x.dtype), h_res.detach(), h_pre.detach(), statistics.detach()
 
-    def obstacle(self, given: Opening) -> Obstacle | None:
-        return Project().obstacle(Projected(given.x, given.weight)) or base.obstacle(given, self.streams, self.key)
+    def obstacle(self, given: Seam) -> Obstacle | None:
+        return self._enter.obstacle(given)
 
-    def outputs(self, given: Opening) -> list[torch.Tensor]:
-        x, weight, alpha, bias = given
-        (statistics,) = Project().outputs(Projected(x, weight))
-        h_pre, h_post, h_res = self._mappings.outputs(Statistics(statistics, alpha, bias))
-        return [*Aggregate().outputs(Gathered(x, h_pre)), h_post, anchor.empty(x, x.shape), h_res, h_pre, statistics]
+    def outputs(self, given: Seam) -> list[torch.Tensor]:
+        line, h_pre, h_post, h_res, statistics = self._enter.outputs(given)
+        return [line, h_post, anchor.empty(given.x, given.x.shape), h_res, h_pre, statistics]
 
-    def kernel(self, plan: Plan, given: Opening, outs: Tensors) -> None:
-        (x, weight, alpha, bias), (gathered, h_post, zeros, h_res, h_pre, statistics) = base.dense(plan, given), outs
-        Project().kernel(plan, Projected(x, weight), [statistics])
-        self._mappings.kernel(plan, Statistics(statistics, alpha, bias), [h_pre, h_post, h_res])
-        Aggregate().kernel(plan, Gathered(x, h_pre), [gathered])
+    def kernel(self, plan: Plan, given: Seam, outs: Tensors) -> None:
+        line, h_post, zeros, h_res, h_pre, statistics = outs
+        self._enter.kernel(plan, given, [line, h_pre, h_post, h_res, statistics])
         anchor.fill(plan, zeros)
 
-    def backward(self, back: Backward[Opening]) -> Gradients:
-        (x, weight, alpha, bias), (h_res, h_pre, statistics) = back.saved, back.residuals
-        x, line, post_grad, mixed = (each.contiguous() for each in (x, *back.grads))
+    def backward(self, back: Backward[Seam]) -> Gradients:
+        given, (h_res, h_pre, statistics) = back.saved, back.residuals
+        x, line, post_grad, mixed = (each.contiguous() for each in (given.x, *back.grads))
         pre_grad, res_grad = one_pass("line_dots other_dots", x=x, line=line, other=mixed)
-        grads = self._mappings.backward(
-            Backward(Statistics(statistics, alpha, bias), (), (pre_grad, post_grad, res_grad), back.needed)
-        )
-        given = ProjectionGradient(x, weight, flatten(grads["statistics"])[0], mixed, line, h_pre, h_res)
-        return {**project_backward(given, back.needed), "alpha": grads["alpha"], "bias": grads["bias"]}
+        grads = pre_grad, post_grad, res_grad
+        statistics_grad, alpha, bias = self._enter.mappings.gradients(statistics, given.alpha, given.bias, grads)
+        terms = ProjectionGradient(x, given.weight, statistics_grad, mixed, line, h_pre, h_res)
+        return {**project_backward(terms, back.needed), "alpha": alpha, "bias": bias}
 
 
 class Closing(NamedTuple):

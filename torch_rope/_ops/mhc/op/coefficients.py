@@ -11,6 +11,7 @@ import torch
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
 from torch_rope._ops.mhc.op import base
+from torch_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
 from torch_rope._runtime import operators
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
@@ -78,40 +79,10 @@ class Project(Op[Projected]):
     def kernel(self, plan: Plan, given: Projected, outs: Tensors) -> None:
         from torch_rope._ops.mhc.kernel import project
 
-        project.forward(plan, *base.dense(plan, given), outs[0])
+        project.statistics(plan, *base.dense(plan, given), outs[0])
 
     def backward(self, back: Backward[Projected]) -> Gradients:
         return project_backward(ProjectionGradient(*back.saved, *back.grads), back.needed)
-
-
-class ProjectionGradient(NamedTuple):
-    """With the last four, the gradient of `x` also gets the shares of the mixed and the gathered streams."""
-
-    x: torch.Tensor
-    weight: torch.Tensor
-    grad: torch.Tensor  # of the statistics
-    mixed: torch.Tensor | None = None
-    line: torch.Tensor | None = None
-    h_pre: torch.Tensor | None = None
-    h_res: torch.Tensor | None = None
-
-
-def project_backward(given: ProjectionGradient, needed: frozenset[str]) -> Gradients:
-    return dict(zip(("x", "weight"), operators.kernel(_ProjectBackward("weight" in needed), given), strict=False))
-
-
-@dataclass(frozen=True)
-class _ProjectBackward(Op[ProjectionGradient]):
-    name, takes = "mhc_project_backward", ProjectionGradient
-    weight_grad: bool = True
-
-    def outputs(self, given: ProjectionGradient) -> list[torch.Tensor]:
-        return [base.like(given.x), base.like(given.weight)] if self.weight_grad else [base.like(given.x)]
-
-    def kernel(self, plan: Plan, given: ProjectionGradient, outs: Tensors) -> None:
-        from torch_rope._ops.mhc.kernel import project
-
-        project.backward(plan, base.dense(plan, given), *outs)
 
 
 def root_mean_square(statistics: torch.Tensor) -> torch.Tensor:
@@ -162,8 +133,12 @@ class Mappings(Op[Statistics]):
         mappings.forward(plan, base.dense(plan, given), outs, _mhc.decode(self.key), self.streams, self.normalises)
 
     def backward(self, back: Backward[Statistics]) -> Gradients:
+        return dict(zip(Statistics._fields, self.gradients(*back.saved[:3], back.grads), strict=False))
+
+    def gradients(self, statistics: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, grads: Tensors) -> Tensors:
+        """Those of the three operands."""
         op = _MappingsBackward(self.key, self.streams, self.normalises)
-        return dict(zip(Statistics._fields, operators.kernel(op, back.saved._replace(grads=back.grads)), strict=False))
+        return operators.kernel(op, Statistics(statistics, alpha, bias, grads))
 
 
 class _MappingsBackward(Mappings):
