@@ -114,6 +114,7 @@ class HyperStack(torch.nn.ModuleList):
         carry: Any = None
         branch: Any = None
         backend = "auto"
+        block: Any
         for block in self:
             if not _is_plain_block(block):
                 x = block(x if carry is None else mhc.leave(carry, branch, backend=backend), *args, **kwargs)

@@ -46,7 +46,7 @@ def scratch(*counts: int) -> Any:
     return plgpu.SMEM((*counts, SIDE, 1, SIDE), jnp.bfloat16)
 
 
-def staged(tile: "Tile", blocks: dict[tuple[int, ...], Any], shared: Any) -> None:
+def staged(tile: "Tile", blocks: dict[Any, Any], shared: Any) -> None:
     """Copies each of the blocks to its index in shared memory. All are in flight at once, with few registers."""
     spread = dataclasses.replace(tile, tiling=dataclasses.replace(tile.tiling, block=(SIDE, 1)))
     values = {index: spread.load(block) for index, block in blocks.items()}

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ class Enter(Op):
     spec: MhcSpec
     eps: float
 
-    saves = (*Seam._fields, "streams", "h_pre", "statistics")
+    saves: ClassVar[tuple[str, ...]] = (*Seam._fields, "streams", "h_pre", "statistics")
 
     def composed(self, given: Seam, backend: str) -> Entered:
         x = given.x
