@@ -16,7 +16,6 @@ from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag, normal
 
@@ -118,39 +117,54 @@ class QkvProjection(nnx.Module):
 
     Args:
         features: The channels of the input.
+        spec: None for a layer that does not rotate.
         head_dim: The channels of a head. By default, all of them rotate: `spec.rotary_dim`.
+        v_dim, gate, k_is_v: As in `qkv.split`.
         bias: Whether the product has one.
-        qk_norm: Whether q and k are normalised, with weights. The next three arguments are then as in `QkNorm`.
+        qk_norm: Whether q and k are normalised. The four arguments after `gains` are then as in `QkNorm`.
+        gains: Whether that norm has weights.
         param_dtype: That of the parameters. The product takes the dtype of its input.
     """
+
+    # For a module that was stored without them.
+    head_dim: int | None = None
+    v_dim: int | None = None
+    gate: str | None = None
+    k_is_v = values = is_norm_bare = False
 
     def __init__(
         self,
         features: int,
-        spec: RopeSpec,
+        spec: RopeSpec | None,
         *,
         heads: int,
         kv_heads: int,
         rngs: nnx.Rngs,
         head_dim: int | None = None,
+        v_dim: int | None = None,
+        gate: str | None = None,
+        k_is_v: bool = False,
         bias: bool = False,
         qk_norm: bool = False,
+        gains: bool = True,
         eps: float = 1e-6,
         zero_centered: bool = False,
         across_heads: bool = False,
+        values: bool = False,
         order: str = "blocked",
         layout: str = "bshd",
         backend: str = "auto",
         param_dtype: Any = jnp.float32,
     ) -> None:
-        rotate_rules.check_module_spec(spec)
+        if spec is not None:
+            rotate_rules.check_module_spec(spec)
         self.spec, self.heads, self.kv_heads, self.order = spec, heads, kv_heads, order
-        self.eps, self.zero_centered, self.across_heads = qkv_rules.module_norm(
-            qk_norm, eps, zero_centered, across_heads
-        )
+        self.head_dim, self.v_dim, self.gate, self.k_is_v = qkv_rules.module_width(spec, head_dim), v_dim, gate, k_is_v
+        norm = qkv_rules.module_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
+        self.eps, self.zero_centered, self.across_heads = norm.eps, norm.zero_centered, norm.across_heads
+        self.values, self.is_norm_bare = norm.values, not gains
         self.layout, self.backend = choice("layout", layout, _layouts.LAYOUTS), choice("backend", backend, BACKENDS)
-        width = spec.rotary_dim if head_dim is None else head_dim
-        shape, gains = qkv_rules.module_shapes(features, heads, kv_heads, width, spec.rotary_dim, order, across_heads)
+        shape, gain_shapes = qkv_rules.module_shapes(features, self)
         bound = qkv_rules.initial_bound(features)
 
         def uniform(shape: tuple[int, ...]) -> Any:
@@ -158,30 +172,10 @@ class QkvProjection(nnx.Module):
 
         self.weight, self.bias = uniform(shape), uniform(shape[:1]) if flag("bias", bias) else None
         self.q_weight, self.k_weight = (
-            nnx.Param(jnp.full(gain, not zero_centered, param_dtype)) if qk_norm else None for gain in gains
+            nnx.Param(jnp.full(gain, not zero_centered, param_dtype)) if qk_norm and gains else None
+            for gain in gain_shapes
         )
 
-    def __call__(self, x: Any, positions: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def __call__(self, x: Any, positions: Any = None, *, q_factor: Any = None) -> tuple[jax.Array, ...]:
         weight, bias = (None if each is None else each[...].astype(x.dtype) for each in (self.weight, self.bias))
-        norm = None
-        if self.q_weight is not None:
-            norm = QkNorm(
-                self.q_weight,
-                self.k_weight,
-                eps=self.eps,
-                zero_centered=self.zero_centered,
-                across_heads=self.across_heads,
-            )
-        return project(
-            x,
-            weight,
-            self.spec,
-            positions,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            bias=bias,
-            norm=norm,
-            order=self.order,
-            layout=self.layout,
-            backend=self.backend,
-        )
+        return project(x, weight, self.spec, positions, bias=bias, q_factor=q_factor, **qkv_rules.module_keywords(self))

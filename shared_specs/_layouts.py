@@ -46,6 +46,11 @@ def align_positions(positions: Any, layout: str, has_axes: bool, trailing: int =
     return positions[:, :, None] if layout == "bhsd" else positions[:, :, :, None]
 
 
+def align_table(table: Any, layout: str, has_axes: bool, per_head: bool) -> Any:
+    """Likewise for a checked table with a row for each token, or for each of their heads."""
+    return table[None] if per_head else align_positions(table, layout, has_axes, trailing=1)
+
+
 def resized(shape: Sequence[int], layout: str, heads: int, width: int) -> tuple[int, ...]:
     """The shape for the same tokens, with other heads."""
     at = layout.index("h")

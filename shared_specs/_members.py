@@ -12,11 +12,16 @@ _Value = TypeVar("_Value")
 
 
 class Window(NamedTuple):
-    """Of every `total` heads in a row, the `size` from `first` on."""
+    """Of every `total` heads in a row, `size` from `first` on, `step` apart.
+
+    Where heads differ in width or take turns, it counts `in_channels`, but for its `size`.
+    """
 
     first: int
     size: int
     total: int
+    step: int = 1
+    in_channels: bool = False
 
     def heads(self, of: Any) -> Any:
         """How many it holds, `of` so many in the whole row."""
@@ -38,7 +43,8 @@ class Member(NamedTuple):
         width: The channels of a head, where the source has no dimension for them.
         norm: The first step, if there is one. A call has a weight or None for each member.
         rotates: Whether the call's rotation is the second step.
-        has_factor: Whether the last step multiplies it by a number for each token.
+        scale, has_factor: The last step multiplies it by this number, and by one for each token if it has those.
+        is_copied: Whether it goes through the kernel even if it takes no step.
         is_returned: Whether it is a result. In torch, a result that takes no step is a view of its source.
         row: Where a cache stores it, if one does.
     """
@@ -47,17 +53,19 @@ class Member(NamedTuple):
     width: int | None = None
     norm: Options | None = None
     rotates: bool = False
+    scale: float = 1.0
     has_factor: bool = False
+    is_copied: bool = False
     is_returned: bool = True
     row: Row | None = None
 
     @property
     def at_most_rotates(self) -> bool:
-        return self.norm is None and not self.has_factor
+        return self.norm is None and self.scale == 1 and not self.has_factor
 
     @property
     def has_steps(self) -> bool:
-        return self.rotates or not self.at_most_rotates
+        return self.rotates or self.is_copied or not self.at_most_rotates
 
     @property
     def needs_source(self) -> bool:
@@ -68,6 +76,11 @@ class Member(NamedTuple):
     def across_heads(self) -> bool:
         """Whether a step takes all of a token's heads at once."""
         return self.norm is not None and self.norm.across_heads
+
+    @property
+    def unit(self) -> Any:
+        """The channels of what its window counts."""
+        return 1 if self.window is not None and self.window.in_channels else self.width
 
     @property
     def steps(self) -> "Member":
@@ -83,15 +96,22 @@ class Member(NamedTuple):
 Members = tuple[Member, ...]
 
 
-def of_attention(norm: QkNorm | None) -> Members:
-    """The steps of q, k and v."""
-    rotated = Member(norm=None if norm is None else norm._options, rotates=True)
-    return rotated, rotated, Member()
+def of_attention(norm: QkNorm | None, rotates: bool, scale: float = 1.0, has_factor: bool = False) -> Members:
+    """The steps of q, k and v. The last two arguments are q's."""
+    k = Member(norm=None if norm is None else norm._options, rotates=rotates)
+    v = Member(norm=Options(norm.eps, False, False)) if norm is not None and norm.values else Member()
+    return k.changed(scale=scale, has_factor=has_factor), k, v
 
 
 def weights_of_attention(norm: QkNorm | None) -> tuple[Any, ...]:
     """One for each of those members."""
     return (None, None, None) if norm is None else (norm.q_weight, norm.k_weight, None)
+
+
+def weights_of(which: Sequence[int], norm: QkNorm | None) -> tuple[Any, ...]:
+    """For some of q, k, v and a gate, by their numbers."""
+    every = (*weights_of_attention(norm), None)
+    return tuple([every[at] for at in which])
 
 
 def at_most_rotate(members: Members) -> bool:

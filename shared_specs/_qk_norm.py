@@ -27,6 +27,7 @@ class QkNorm:
         eps: Added to the mean square.
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
         across_heads: Takes the mean over all of a token's heads, as OLMo 2 does. A weight is then `[heads * width]`.
+        values: Normalises each head of v too, with `eps` and no weight, as Gemma 4 does.
     """
 
     q_weight: Any
@@ -35,9 +36,10 @@ class QkNorm:
     eps: float = 1e-6
     zero_centered: bool = False
     across_heads: bool = False
+    values: bool = False
 
     def __post_init__(self) -> None:
-        store(self, eps=self._options.eps)
+        store(self, eps=self._options.eps, values=flag("values", self.values))
 
     @property
     def _options(self) -> Options:

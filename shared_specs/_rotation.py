@@ -20,6 +20,7 @@ FREQUENCY_LIMIT = 2.0**20
 UNDOING = "undo"  # They give the inverse of the matrix that they describe, whatever amplitude they hold.
 UNSCALED = "unit"  # Each cos and sin is divided by the length of the two, which leaves the turn alone.
 
+_PER_HEAD = ";per head"
 _TAU = Fraction("6.28318530717958647692528676655900576839433879875021164194988918")
 
 
@@ -47,9 +48,14 @@ def encode_tables(
     tables: int,
     adjoint: bool = False,
     table_use: str = "",
+    per_head: bool = False,
 ) -> str:
     """The text form of a `Rotation` by the caller's tables, where counts stand in for the frequencies."""
-    return encode(inverse, pairing, placement, amplitude, axes, ()) + f";{pairs};{tables};{int(adjoint)};{table_use}"
+    counts = f";{pairs};{tables};{int(adjoint)};{table_use}" + (_PER_HEAD if per_head else "")
+    return encode(inverse, pairing, placement, amplitude, axes, ()) + counts
+
+
+NO_ROTATION = encode(False, "half", "leading", 1.0, (), ())  # It has no pairs.
 
 
 def reciprocal(amplitude: float) -> float | None:
@@ -67,6 +73,10 @@ def key_has_axes(key: str) -> bool:
     return key.split(";")[4] != ""
 
 
+def key_is_per_head(key: str) -> bool:
+    return key.endswith(_PER_HEAD)
+
+
 @functools.lru_cache(maxsize=1024)
 def decode(key: str) -> "Rotation":
     direction, pairing, placement, amplitude, axes, frequencies, *of_tables = key.split(";")
@@ -77,10 +87,11 @@ def decode(key: str) -> "Rotation":
         placement,
         float(amplitude),
         tuple(int(axis) for axis in axes.split(",") if axis),
-        (1.0,) * pairs if tables else tuple(float(frequency) for frequency in frequencies.split(",")),
+        (1.0,) * pairs if tables else tuple(float(frequency) for frequency in frequencies.split(",") if frequency),
         tables,
         bool(adjoint),
-        "".join(of_tables[3:]),
+        "".join(of_tables[3:4]),
+        key_is_per_head(key),
     )
 
 
@@ -100,6 +111,7 @@ class Rotation:
     tables: int = 0  # How many the caller brings: none, the angles, or cos and sin.
     adjoint: bool = False  # Whether a table's entries belong to the input's channels, as in the backward pass.
     table_use: str = ""  # `UNDOING`, `UNSCALED`, or neither
+    per_head: bool = False  # Whether the tables have a dimension for the heads.
 
     def __repr__(self) -> str:
         return f"Rotation({2 * self.pairs} {self.placement}, {self.pairing}, inverse={self.inverse})"
@@ -108,7 +120,7 @@ class Rotation:
     def key(self) -> str:
         common = (self.inverse, self.pairing, self.placement, self.amplitude, self.axes)
         if self.tables:
-            return encode_tables(*common, self.pairs, self.tables, self.adjoint, self.table_use)
+            return encode_tables(*common, self.pairs, self.tables, self.adjoint, self.table_use, self.per_head)
         return encode(*common, self.frequencies)
 
     @_cached

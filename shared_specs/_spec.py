@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -103,8 +103,18 @@ class RopeSpec:
         """
         return cls(**axial(dims, theta, scaling), **options)
 
+    @overload
     @classmethod
-    def from_hf(cls, config: Any, *, layer_type: str | None = None, pairing: str | None = None) -> "RopeSpec":
+    def from_hf(cls, config: Any, *, layer_type: str | None = None, pairing: str | None = None) -> "RopeSpec": ...
+
+    @overload
+    @classmethod
+    def from_hf(cls, config: Any, *, layer: int, pairing: str | None = None) -> "RopeSpec | None": ...
+
+    @classmethod
+    def from_hf(
+        cls, config: Any, *, layer_type: str | None = None, pairing: str | None = None, layer: int | None = None
+    ) -> "RopeSpec | None":
         """The spec of a Hugging Face model. What is ambiguous, malformed or unknown raises, and names the key.
 
         Args:
@@ -112,11 +122,17 @@ class RopeSpec:
                 config, the language model is read.
             layer_type: Needed if the config has a rule for each type of layer. `"vision"` reads the vision tower.
             pairing: Needed if the model type is unknown. It overrides a known model's own.
+            layer: The number of one layer, in place of its type. The result is None if that layer does not rotate.
         """
         if layer_type is not None and not isinstance(layer_type, str):
             raise TypeError(f"layer_type must be a string such as 'full_attention', got {layer_type!r}")
         pairing = None if pairing is None else choice("pairing", pairing, PAIRINGS)
-        return reader.read(section.Section(files.load(config)), layer_type, pairing, RopeSpec)
+        if layer is None:
+            return reader.read(section.Section(files.load(config)), layer_type, pairing, RopeSpec)
+        if layer_type is not None:
+            raise ValueError(f"layer={layer!r} has a type of its own, so leave out layer_type={layer_type!r}")
+        at = _values.integer("layer", layer, least=0)
+        return reader.read_layer(section.Section(files.load(config)), at, pairing, RopeSpec)
 
     @property
     def inv_freq(self) -> npt.NDArray[np.float64]:

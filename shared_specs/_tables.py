@@ -19,6 +19,7 @@ class Form(NamedTuple):
     amplitude: float = 1.0
     axes: tuple[int, ...] = ()
     conjugated: bool = False  # whether the sine is negated
+    per_head: bool = False
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -30,6 +31,8 @@ class Tables:
             `W` is `rotary_dim // 2`, one entry per pair, or `rotary_dim`, one per output channel.
         rotary_dim, pairing, placement: As in `RopeSpec`.
         axes: The axis that each pair follows. `cos` and `sin` then have one table per axis along their first dimension.
+        per_head: The tables are laid out like x, with a row for each head of each token. The batch may be 1, or left
+            out if it comes first.
     """
 
     _tables: tuple[Any, ...]
@@ -44,8 +47,9 @@ class Tables:
         pairing: str = "half",
         placement: str = "leading",
         axes: Sequence[int] | None = None,
+        per_head: bool = False,
     ) -> None:
-        _values.store(self, _tables=(cos, sin), _form=_checked(rotary_dim, pairing, placement, axes))
+        _values.store(self, _tables=(cos, sin), _form=_checked(rotary_dim, pairing, placement, axes, per_head))
 
     @classmethod
     def from_angles(
@@ -57,13 +61,14 @@ class Tables:
         placement: str = "leading",
         amplitude: float = 1.0,
         axes: Sequence[int] | None = None,
+        per_head: bool = False,
     ) -> Self:
         """`amplitude` times the cos and sin of `angles`, which are float32 or float64 radians.
 
         With `axes`, the axis that each pair follows, `angles` has one table per axis along its first dimension.
         """
-        form = _checked(rotary_dim, pairing, placement, axes)
-        return cls._of(Form(*form[:3], _values.finite("amplitude", amplitude), form.axes), [angles])
+        form = _checked(rotary_dim, pairing, placement, axes, per_head)
+        return cls._of(Form(*form[:3], _values.finite("amplitude", amplitude), *form[4:]), [angles])
 
     @classmethod
     def from_complex(cls, table: Any, *, pairing: str = "adjacent", placement: str = "leading") -> Self:
@@ -76,7 +81,7 @@ class Tables:
     def conjugate(self) -> Self:
         """The tables of the negated angles, with the same amplitude and pairing. Nothing is computed or copied."""
         form = self._form
-        return self._of(Form(*form[:-1], conjugated=not form.conjugated), self._tables)
+        return self._of(Form(*form[:5], not form.conjugated, form.per_head), self._tables)
 
     @classmethod
     def _of(cls, form: Form, tables: Sequence[Any]) -> Self:
@@ -104,18 +109,25 @@ class Tables:
         amplitude = _values.constant(self._form.amplitude)
         axes = tuple(map(_values.constant, self._form.axes))
         counts = self.rotary_dim // 2, len(self._tables)
-        negated = self._form.conjugated != inverse
+        negated, per_head = self._form.conjugated != inverse, self._form.per_head
         if not inverse:
-            return encode_tables(negated, self.pairing, self.placement, amplitude, axes, *counts)
+            return encode_tables(negated, self.pairing, self.placement, amplitude, axes, *counts, per_head=per_head)
         if (undone := reciprocal(amplitude)) is None:
             raise ValueError("the tables have an amplitude of 0, so inverse=True cannot undo them")
-        return encode_tables(negated, swapped(self.pairing), self.placement, undone, axes, *counts, table_use=UNDOING)
+        pairing = swapped(self.pairing)
+        return encode_tables(negated, pairing, self.placement, undone, axes, *counts, False, UNDOING, per_head)
 
 
-def _checked(rotary_dim: int, pairing: str, placement: str, axes: Sequence[int] | None = None) -> Form:
+def _checked(
+    rotary_dim: int, pairing: str, placement: str, axes: Sequence[int] | None = None, per_head: bool = False
+) -> Form:
+    if _values.flag("per_head", per_head) and axes is not None:
+        raise ValueError("tables with per_head=True take no axes; put each pair's own angle in the table")
     pairing, placement = (
         _values.choice("pairing", pairing, PAIRINGS),
         _values.choice("placement", placement, PLACEMENTS),
     )
     rotary_dim = _values.rotary_dim(rotary_dim)
-    return Form(rotary_dim, pairing, placement, 1.0, () if axes is None else _values.axes(axes, rotary_dim))
+    return Form(
+        rotary_dim, pairing, placement, 1.0, () if axes is None else _values.axes(axes, rotary_dim), False, per_head
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shared_specs import ContextParallel, MhcSpec, QkNorm, reference
+from shared_specs import ContextParallel, MhcSpec, QkNorm, Tables, reference
 from tests.backends import Jax, Torch, noise
 from tests.machine import GPU
 
@@ -139,6 +139,33 @@ def qkv(spec, heads, kv_heads, width, dtype="bfloat16", order="blocked", norm=No
     return Call(run, variables, [_positions(spec, False)], slack=1e-4)
 
 
+def front_end(spec, heads, kv_heads, width, dtype="bfloat16", norm=None, factor=None, **options):
+    """`norm` holds a `QkNorm`'s options, and `factor` is a number or "per token". `spec` may be None."""
+
+    def run(on, packed, *rest, backend):
+        given = None if norm is None else QkNorm(*rest[:2], **norm)
+        keywords = {"heads": heads, "kv_heads": kv_heads, "head_dim": width, "norm": given, "layout": "thd"}
+        keywords |= {"q_factor": rest[2 * (norm is not None)] if factor == "per token" else factor}
+        return on.qkv.split(packed, spec, spec and rest[-1], backend=backend, **keywords, **options)
+
+    values = 0 if options.get("k_is_v") else options.get("v_dim") or width
+    channels = (heads * (2 if options.get("gate") else 1) + kv_heads) * width + kv_heads * values
+    variables = [Operand((None, channels), dtype)] + [Operand((width,), "float32")] * (2 * (norm is not None))
+    constants = [Operand((None,), "float32")] * (factor == "per token") + ([_positions(spec, False)] if spec else [])
+    return Call(run, variables, constants, slack=1e-4)
+
+
+def tables_by_head(shape, pairs, dtype="bfloat16", has_norm=False, **options):
+    def run(on, x, *rest, backend):
+        given = Tables(*rest[-2:], rotary_dim=2 * pairs, per_head=True, **options)
+        if has_norm:
+            return [on.rms_norm_apply(x, rest[0], given, across_heads=True, layout="thd", backend=backend)]
+        return [on.apply(x, given, layout="thd", backend=backend)]
+
+    variables = [Operand(shape, dtype)] + [Operand((shape[1] * shape[2],), "float32")] * has_norm
+    return Call(run, variables, [Operand((*shape[:2], pairs), "float32", 1 / 4)] * 2, slack=1e-4)
+
+
 def join(spec, heads, width, text):
     """The stream of `text` tokens comes last, and does not rotate."""
 
@@ -175,12 +202,14 @@ def _slots(positions, first):
     return (0 * positions.reshape(-1, positions.shape[-1])[0] + 1).cumsum(0) + (first - 1)
 
 
-def write(spec, heads, widths, pages, cache="bfloat16", first=0, shared=False, across_heads=False, **options):
+def write(
+    spec, heads, widths, pages, cache="bfloat16", first=0, shared=False, across_heads=False, values=False, **options
+):
     """`pages` is the first two dimensions of a cache, with None for as many as there are tokens."""
 
     def run(on, q, k, v, q_weight, k_weight, scale, positions, k_cache, v_cache=None, *, backend):
         more = {"k_scale": abs(scale) + 1, "v_scale": 0.5} if "float8" in cache else {}
-        more |= {"norm": QkNorm(q_weight, k_weight, across_heads=across_heads), "backend": backend}
+        more |= {"norm": QkNorm(q_weight, k_weight, across_heads=across_heads, values=values), "backend": backend}
         found = on.cache.write(q, k, v, k_cache, v_cache, _slots(positions, first), spec, positions, **more, **options)
         return [each for each in found if each is not None]
 

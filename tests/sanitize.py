@@ -75,6 +75,14 @@ PARTS = {
         (launches.norm(RopeSpec(128), [(None, 40, 128)], across_heads=True), 35),
         (launches.join(RopeSpec(48, pairing="adjacent"), 3, 72, 5), 37),
     ],
+    "front ends": [
+        (launches.front_end(RopeSpec(64), 5, 1, 72, norm={}, factor="per token", gate="per_head"), 37),
+        (launches.front_end(_ODD, 6, 2, 14, "float32", gate="per_group", v_dim=10, order="grouped"), 19),
+        (launches.front_end(None, 3, 3, 40, norm={"values": True}, factor=0.5, k_is_v=True), 37),
+        (launches.tables_by_head((None, 5, 80), 36), 37),
+        (launches.tables_by_head((None, 3, 64), 32, has_norm=True), 37),
+        (launches.write(RopeSpec(64), (6, 2), (72, 40), (3, 4), first=-1, values=True, q_factor=0.5), 15),
+    ],
     "product": [
         (launches.project_q(_DEEPSEEK, 3, 192, 128), 131),
         (launches.project_q(_DEEPSEEK, 3, 128, 64, quantised=True), 160),
@@ -93,6 +101,7 @@ PARTS = {
         (launches.mhc("hyper_connect", 4, 352), 131),
         (launches.mhc("hyper_connect", 3, 7, "float32"), 5),
         (launches.mhc("advance", 4, 352), 37),
+        (launches.mhc("advance", 4, 1056), 2200),
         (launches.mhc("advance", 3, 7, "float32"), 2200),
     ],
     "steps": [

@@ -14,7 +14,7 @@ import torch
 
 from shared_specs import _members
 from shared_specs._members import Member, Members
-from shared_specs._ops import qkv as qkv_rules
+from shared_specs._ops import packing as packing_rules
 from shared_specs._qk_norm import Options
 from shared_specs._rotation import decode
 from shared_specs._tables import NAMES
@@ -108,7 +108,7 @@ class _Qkv:
     def __init__(self, key: str, layout: str, queries: int, keys: int, width: int, *others: Any) -> None:
         self.key, self.layout = key, layout
         grouped, norm, self._gainless, *self.rest = others
-        self.members: Members = qkv_rules.packed_members(
+        self.members: Members = packing_rules.packed_members(
             (_rotated(norm), _rotated(norm), Member()), (queries, keys, keys), width
         )
         self.splits_heads = grouped and not _members.across_heads(self.members)
@@ -134,7 +134,7 @@ def _qkv_split_backward(tensors: _Tensors, *settings: Any) -> _Call:
 def _qkv_project(tensors: _Tensors, *settings: Any) -> _Call:
     qkv = _Qkv(*settings)
     weights, is_biased, keeps = qkv.rest
-    members = qkv.members if weights == 1 else qkv_rules.unpacked_members(qkv.members)
+    members = qkv.members if weights == 1 else packing_rules.unpacked_members(qkv.members)
     factors = next(tensors), _next(tensors, weights), _next(tensors, weights if is_biased else 0)
     op = Project(qkv.key, qkv.layout, members, qkv.splits_heads, keeps)
     return op, Factors(*factors, *qkv.weights_and_sources(tensors))

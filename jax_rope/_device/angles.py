@@ -40,7 +40,7 @@ class Angles:
     @classmethod
     def of(cls, rotation: Rotation, sources: Sources, working: Any = np.float32) -> Self:
         axis = None if sources.axes == 1 else np.array(rotation.axes, np.int32)
-        if sources.tables or sources.positions is None:
+        if sources.tables or sources.positions is None or not rotation.pairs:
             return cls(rotation, sources, Frequencies(None, None, None, axis))
         high, low, radians = sources.rates or Rates.of(rotation.turns, rotation.frequencies, working)
         radians = None if sources.positions.fraction is None else radians.astype(working)
@@ -51,11 +51,13 @@ class Angles:
 
     def load(self, tokens: Sequence[Any], tile: "Tile", first: int) -> tuple[Sides, Sides]:
         """`cos_sin` for the pairs of `tile`, from pair `first` on. `tokens` is a `Block`'s."""
-        (tables, positions, _), rotation, token_dim = self.sources, self.rotation, tile.tiling.token_dim
+        (tables, positions, *_), rotation, token_dim = self.sources, self.rotation, tile.tiling.token_dim
         *outer, run = tokens
 
         def columns(ref: Any, axis: int, start: int, tile: "Tile") -> jax.Array:
             window = jax.ds(start, tile.channels)
+            if tile.tiling.heads_vary:
+                return tile.load(ref.at[(axis, *tokens, window)])
             if positions is None:
                 return tile.load_along(ref.at[(axis, *tokens, window)], token_dim, 2)
             rows = positions.whole.at[(axis % positions.whole.shape[0], *outer)]
@@ -72,6 +74,11 @@ class Angles:
             return [sides(ref, axis) for ref in tables]
 
         return self.cos_sin(on_axis, lambda ref: tile.load_along(ref.at[jax.ds(first, tile.channels)], 2))
+
+    def factor(self, tokens: Sequence[Any], tile: "Tile") -> jax.Array:
+        """That of each token, along `tile`."""
+        *outer, run = tokens
+        return tile.load_along(self.sources.factor.at[(0, *outer)].at[run], tile.tiling.token_dim).astype(jnp.float32)
 
     def cos_sin(
         self, on_axis: Callable[[int], Any], per_pair: Callable[[Any], Any], working: Any = np.float32

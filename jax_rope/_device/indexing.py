@@ -48,33 +48,34 @@ class Block:
     def __init__(self, number: Any, tiling: Tiling) -> None:
         self.tiling, self.index = tiling, indices(number, tiling.grid)
         self.at = [*self.index[:-2], *map(span, self.index[-2:], tiling.block, tiling.shape[-2:])]
-        self.tokens = [index for index, varies in zip(self.at, tiling.varies, strict=True) if varies]
+        self.tokens = [index for index, varies in zip(self.at, tiling.in_sources, strict=True) if varies]
 
-    def _within(self, ref: Any) -> tuple[Any, list[Any]]:
-        """The reference that holds the block's heads, and their index in it."""
+    def _within(self, ref: Any) -> tuple[Any, list[Any], Any]:
+        """The reference that holds the block's heads, their index in it, and their first channel."""
         if not isinstance(ref, Sliced):
-            return ref, self.at
-        *tokens, heads = self.at
-        if ref.window.size == 1:
-            return ref.array, [*tokens, heads, ref.window.first]
-        run, head = divide(heads.start, ref.window.size)
-        return ref.array, [*tokens, run, jax.ds(ref.window.first + head, heads.size)]
+            return ref, self.at, 0
+        (*tokens, heads), window, start = self.at, ref.window, ref.channels.start if ref.channels else 0
+        if window.size == 1:
+            return ref.array, [*tokens, heads, *([] if window.in_channels else [window.first])], start
+        run, head = divide(heads.start, window.size)
+        if window.in_channels:  # Then a block has one head.
+            return ref.array, [*tokens, jax.ds(run, 1)], start + head * window.step
+        return ref.array, [*tokens, run, jax.ds(window.first + head, heads.size)], start
 
     def loader(self, ref: Any) -> Load:
-        start = ref.channels.start if isinstance(ref, Sliced) and ref.channels else 0
-        ref, at = self._within(ref)
+        ref, at, start = self._within(ref)
         return lambda tile, first: tile.load(ref.at[(*at, jax.ds(start + first, tile.channels))])
 
     def store(self, ref: Any, pieces: Sequence[Piece]) -> None:
         """Store last, which puts every load in flight at once: the compiler cannot move a load above a store."""
-        ref, at = self._within(ref)
+        ref, at, start = self._within(ref)
         for tile, first, value in pieces:
-            tile.store(ref.at[(*at, jax.ds(first, tile.channels))], value)
+            tile.store(ref.at[(*at, jax.ds(start + first, tile.channels))], value)
 
 
 def merged(x: Heads, tiling: Tiling) -> Heads:
     """The array of a `Sliced` gets one dimension for its runs of heads, and one for the heads in a run."""
-    run = [x.window.total] if isinstance(x, Sliced) else []
+    run = [x.window.total] if isinstance(x, Sliced) and not x.window.in_channels else []
     return jax.tree.map(lambda array: array.reshape(*tiling.shape[:-1], -1, *run, array.shape[-1]), x)
 
 

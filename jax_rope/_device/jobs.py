@@ -1,5 +1,6 @@
 """One launch for several members, each with blocks of its own."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from jax.experimental import pallas as pl
 from jax_rope._device.indexing import divide
 from jax_rope._runtime import launch
 from jax_rope._runtime.slices import Sliced
-from shared_specs._members import Window
 
 _PROGRAMS_PER_TURN = 32  # of the smallest job. Rounding the others' shares up then idles few programs.
 
@@ -39,30 +39,35 @@ def together(jobs: Sequence[Job]) -> Job:
 
 
 def run(
-    name: str, jobs: Sequence[Job], in_turns: bool, interpret: bool, windows: Sequence[Window] = ()
+    name: str, jobs: Sequence[Job], in_turns: bool, interpret: bool, targets: Sequence[Sliced | None] = ()
 ) -> list[list[jax.Array]]:
-    """Each job's results. With `windows`, their first results are one packed array, of which each writes its own.
+    """Each job's results. The first results of jobs with `targets` are one packed array, and each writes its own cut.
 
     Memory is fastest in the order in which it lies. So jobs go `in_turns` if they share an array, or a table's rows.
     """
     turns = -(-min(job.programs for job in jobs) // _PROGRAMS_PER_TURN) if in_turns else 1
     shares = [-(-job.programs // turns) for job in jobs]
-    types = [out for job in jobs for out in job.outs[bool(windows) :]]
-    if windows:
-        (*tokens, heads, width), dtype = jobs[0].outs[0]
-        types.insert(0, ((*tokens, heads // windows[0].size, windows[0].total, width), dtype))
+    cuts = targets or [None] * len(jobs)
+    own = [job.outs[cut is not None :] for job, cut in zip(jobs, cuts, strict=True)]
+    types = [out for outs in own for out in outs]
+    if cuts[0] is not None:
+        ((*tokens, heads, width), dtype), window = jobs[0].outs[0], cuts[0].window
+        types.insert(
+            0, ((*tokens, heads // window.size, window.total, *([] if window.in_channels else [width])), dtype)
+        )
 
-    def by_job(outs: Sequence[Any], view: Callable[[Any, Window], Any]) -> list[list[Any]]:
-        rest = iter(outs[bool(windows) :])
-        firsts = [view(outs[0], window) for window in windows]
-        return [[*firsts[at : at + 1], *(next(rest) for _ in job.outs[bool(windows) :])] for at, job in enumerate(jobs)]
+    def by_job(outs: Sequence[Any], view: Callable[[Any, Sliced], Any]) -> list[list[Any]]:
+        rest = iter(outs[bool(targets) :])
+        firsts = [[] if cut is None else [view(outs[0], cut)] for cut in cuts]
+        return [[*first, *(next(rest) for _ in each)] for first, each in zip(firsts, own, strict=True)]
 
     def body(number: Any, operands: Any, *outs: Any) -> None:
         turn, slot = divide(number, sum(shares))
-        for job, share, refs, targets in zip(jobs, shares, operands, by_job(outs, Sliced), strict=True):
+        views = by_job(outs, lambda packed, cut: dataclasses.replace(cut, array=packed))
+        for job, share, refs, results in zip(jobs, shares, operands, views, strict=True):
             program = turn * share + slot
             is_mine = (slot >= 0) & (slot < share) & (program < job.programs)
-            pl.when(is_mine)(functools.partial(job.body, program, *refs, *targets))
+            pl.when(is_mine)(functools.partial(job.body, program, *refs, *results))
             slot -= share
 
     body.__name__ = name

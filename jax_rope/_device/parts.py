@@ -16,7 +16,7 @@ from jax_rope._device.rotate import Pairs, pairs_per_vector, rotate_pairs
 from jax_rope._device.steps import Parts, times
 from jax_rope._device.tiling import THREADS, WARP, Tuning, choose_tiling, runs, whole_tokens
 from jax_rope._runtime.slices import Heads, copied, window_of
-from shared_specs._members import Member
+from shared_specs._members import Member, Window
 from shared_specs._rotation import Rotation
 
 
@@ -36,15 +36,27 @@ class WholeHeads:
     """
 
     def __init__(
-        self, member: Member, x: Heads, weight: Any, angles: Angles, head_axis: int, tuning: Tuning, interpret: bool
+        self,
+        member: Member,
+        x: Heads,
+        weight: Any,
+        angles: Angles,
+        head_axis: int,
+        tuning: Tuning,
+        interpret: bool,
+        written: Window | None = None,
     ) -> None:
+        """`written` is the result's window, if that is part of a packed array."""
         sources, rotation = angles.sources, angles.rotation
         if not member.rotates:
             rotation = dataclasses.replace(rotation, pairing="half", placement="leading", frequencies=())
         self.width = x.shape[-1]
         self.read, self.written = Pairs.read(rotation, self.width), Pairs.written(rotation, self.width)
         self._across = member.across_heads
-        window = window_of(x)
+        window = written or window_of(x)
+        if window and window.in_channels:
+            aligned = math.gcd(window.first, window.total, window.step) * x.dtype.itemsize
+            tuning = dataclasses.replace(tuning, vector_bytes=math.gcd(tuning.vector_bytes, aligned))
         if self._across:
             self.tiling = whole_tokens(x.shape, sources.token_shape, head_axis)
             x = copied(x) if window and window.size < x.shape[-2] else x  # A block's heads must be neighbours.
@@ -52,7 +64,8 @@ class WholeHeads:
         else:
             itemsize = x.dtype.itemsize
             self.tiling = choose_tiling(x.shape, sources.token_shape, itemsize, sources.picks_rows, tuning, window)
-        by = angles.with_sources(merged_sources(sources, self.tiling)) if member.rotates else None
+        self._has_factors = member.has_factor and sources.factor is not None
+        by = angles.with_sources(merged_sources(sources, self.tiling)) if member.rotates or self._has_factors else None
         self.operands = _Operands(merged(x, self.tiling), weight, by)
         self._place(rotation, x.dtype.itemsize, tuning, interpret)
 
@@ -89,6 +102,10 @@ class WholeHeads:
     def cos_sin(self, angles: Angles, block: Block) -> list[tuple[Sides, Sides]]:
         """Load these before the steps begin: no load can move above the barrier of a norm across heads."""
         return [angles.load(block.tokens, tile, first) for tile, first in self._pairs]
+
+    def factors(self, angles: Angles, block: Block) -> list[Any]:
+        """For each part. They are 1 for a member or a call that has none."""
+        return [angles.factor(block.tokens, tile) if self._has_factors else jnp.float32(1) for tile in self.tiles]
 
     def rotated(self, parts: Parts, cos_sin: list[tuple[Sides, Sides]]) -> Parts:
         values, rotated = iter(parts), list[jax.Array]()

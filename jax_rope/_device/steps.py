@@ -23,24 +23,21 @@ class Holder(Protocol):
     def rotated(self, parts: Parts, cos_sin: Any) -> Parts: ...
 
 
-def forward(holder: Holder, member: Member, x: Parts, weight: Parts | None, cos_sin: Any, factor: Any = None) -> Parts:
-    """`weight` has the parts of `x`. What only a missing step would need may be anything."""
+def forward(holder: Holder, member: Member, x: Parts, weight: Parts | None, cos_sin: Any, factors: Any = None) -> Parts:
+    """`weight` and `factors` have the parts of `x`. What only a missing step would need may be anything."""
     if member.norm is not None:
         x = _gained(holder.scaled(x, _inverse_root(holder, x, member.norm)), weight, member.norm)
     if member.rotates:
         x = holder.rotated(x, cos_sin)
-    if member.has_factor:
-        x = [part * factor for part in x]
-    return x
+    return _by_factors(member, x, factors)
 
 
 def backward(
-    holder: Holder, member: Member, grad: Parts, x: Parts, weight: Parts | None, cos_sin: Any, factor: Any = None
+    holder: Holder, member: Member, grad: Parts, x: Parts, weight: Parts | None, cos_sin: Any, factors: Any = None
 ) -> tuple[Parts, Parts]:
     """The gradient of `x`, and the terms whose sum is that of `weight`. The rotation is the transposed one."""
     terms: Parts = []
-    if member.has_factor:
-        grad = [part * factor for part in grad]
+    grad = _by_factors(member, grad, factors)
     if member.rotates:
         grad = holder.rotated(grad, cos_sin)
     if member.norm is not None:
@@ -55,6 +52,11 @@ def backward(
 
 def times(a: Parts, b: Parts) -> Parts:
     return list(map(operator.mul, a, b))
+
+
+def _by_factors(member: Member, x: Parts, factors: Parts) -> Parts:
+    x = times(x, factors) if member.has_factor else x
+    return x if member.scale == 1 else [part * member.scale for part in x]
 
 
 def _gained(x: Parts, weight: Parts | None, norm: Options) -> Parts:

@@ -36,14 +36,20 @@ class Tiling:
     shape: tuple[int, ...]  # x without its channels, after merging dimensions
     varies: tuple[bool, ...]  # whether positions vary along each
     block: tuple[int, int]
+    heads_vary: bool = False  # whether tables differ by head all the same
 
     @property
     def token_dim(self) -> int:
         return 0 if self.varies[-2] else 1
 
     @property
+    def in_sources(self) -> tuple[bool, ...]:
+        """Whether the positions or tables have each dimension."""
+        return (*self.varies[:-2], True, True) if self.heads_vary else self.varies
+
+    @property
     def position_shape(self) -> tuple[int, ...]:
-        return tuple(itertools.compress(self.shape, self.varies))
+        return tuple(itertools.compress(self.shape, self.in_sources))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -97,6 +103,8 @@ def choose_tiling(
     (tokens, _), (heads, _) = dims[-2:] if tokens_first else dims[:-3:-1]
     run = window.size if window and window.size > 1 else heads
     spanned = heads // window.size * window.total if window else heads
+    if window and window.in_channels:  # Only a reference's own dimensions can be a block's.
+        run, spanned = 1 if window.size > 1 else run, -(-spanned // width)
     rows = max(1, tuning.block_bytes // (width * itemsize))
     if tokens_first:
         most_tokens, most_heads = min(tokens, tuning.max_tokens), min(rows, tuning.max_heads)
@@ -126,7 +134,8 @@ def whole_tokens(x_shape: Sequence[int], position_shape: Sequence[int], head_axi
         dims, block = [*outer, (heads, False), (x_shape[-2], True)], (heads, 1)
     else:
         dims, block = [*outer, (1, True), (heads, False)], (1, heads)
-    return Tiling(tuple(size for size, _ in dims), tuple(varies for _, varies in dims), block)
+    sizes, varies = zip(*dims, strict=True)
+    return Tiling(sizes, varies, block, heads_vary=position_shape[head_axis] > 1)
 
 
 def runs(count: int) -> list[tuple[int, int]]:

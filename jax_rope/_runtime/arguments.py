@@ -1,5 +1,6 @@
 """From a call's arguments to checked arrays and what their angles come from."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
@@ -9,7 +10,9 @@ import numpy as np
 
 from jax_rope._runtime import backends
 from jax_rope._runtime.sources import Unaligned, split_positions
-from shared_specs import _checks
+from shared_specs import _checks, _members
+from shared_specs._members import Members
+from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._qk_norm import Options, QkNorm
@@ -24,7 +27,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 jax.tree_util.register_pytree_node(Tables, lambda it: (it._tables, it._form), Tables._of)
-jax.tree_util.register_dataclass(QkNorm, ["q_weight", "k_weight"], Options._fields)
+jax.tree_util.register_dataclass(QkNorm, ["q_weight", "k_weight"], [*Options._fields, "values"])
 
 
 def unwrapping(function: _Function) -> _Function:
@@ -72,19 +75,24 @@ def stacked(values: Any) -> Any:
 
 def sources(
     xs: Mapping[str, Any],
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any,
     layout: str,
     inverse: bool = False,
     name: str = "positions",
+    **allowed: bool,
 ) -> Unaligned:
     """The checked positions, or tables and rows.
 
     Args:
         xs: What rotates, under the names that the caller knows. They need only have shapes and dtypes.
         name: Of the argument that held `positions`.
+        allowed: As in `rotation_key`.
     """
-    rotation = decode(rotate_rules.rotation_key(spec, inverse))
+    rotation = decode(rotate_rules.rotation_key(spec, inverse, **allowed))
+    if spec is None:  # No kernel reads these positions, which only say what the tokens are.
+        rotate_rules.check_unrotated(xs, positions, layout)
+        return Unaligned(rotation, layout, (), jax.numpy.zeros(rotate_rules.tokens(xs, layout)[1], np.int32))
     positions, name = stacked(positions), table_rules.per_token_name(spec, name)
     if isinstance(spec, Tables):
         return _from_tables(xs, spec, positions, rotation, layout, name)
@@ -94,6 +102,19 @@ def sources(
         _checks.warn_if_refused(rotate_rules.host_positions, np.asarray(positions), name)
     by = Unaligned(rotation, layout, (), _split(positions))
     return by.with_rates([x.dtype for x in xs.values()]) if spec._follows_length else by
+
+
+def attention(
+    xs: Mapping[str, Any], spec: Any, positions: Any, norm: Any, q_factor: Any, layout: str
+) -> tuple[Members, Unaligned]:
+    """The steps of q, k and v, and the `sources` with q's factor for each token."""
+    by = sources(xs, spec, positions, layout, optional=True)
+    scale, factor = factor_rules.number_or_array(stacked(q_factor))
+    if factor is not None:
+        factor = factor if isinstance(factor, jax.Array) else _checks.host_array("q_factor", factor)
+        factor_rules.check_array(factor, xs, layout)
+    steps = _members.of_attention(norm, spec is not None, scale, factor is not None)
+    return steps, by if factor is None else dataclasses.replace(by, factor=factor)
 
 
 def _from_tables(

@@ -140,7 +140,9 @@ def _table_gradients(op: Op, saved: Any, grads: Any) -> Any:
         wide = tuple(table.astype(table.dtype if table.dtype.itemsize > 2 else jnp.float32) for table in tables)
         return op.portable(saved._replace(sources=saved.sources._replace(tables=wide)))
 
-    return saved.sources._replace(tables=jax.vjp(forward, saved.sources.tables)[1](grads)[0], positions=None)
+    return saved.sources._replace(
+        tables=jax.vjp(forward, saved.sources.tables)[1](grads)[0], positions=None, factor=None
+    )
 
 
 def _linear_backward(op: Op, saved: Any, grads: Any, backend: str) -> Gradients:

@@ -24,7 +24,10 @@ _SLICE = "start_indices", "limit_indices", "strides"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sliced:
-    """A window on the heads of an array or a reference, which are its last dimension but one."""
+    """A window on the heads of an array or a reference, which are its last dimension but one.
+
+    With a window `in_channels`, that dimension holds the window's rows, and `channels` is those of its first head.
+    """
 
     array: Any
     window: Window = dataclasses.field(metadata={"static": True})
@@ -33,6 +36,7 @@ class Sliced:
     @property
     def shape(self) -> tuple[int, ...]:
         *tokens, heads, width = self.array.shape
+        heads *= self.window.total if self.window.in_channels else 1
         return (*tokens, self.window.heads(heads), len(self.channels or range(width)))
 
     @property
@@ -50,9 +54,15 @@ def through(cuts: Sequence[Sliced | None], arrays: Sequence[Any]) -> list[Any]:
 
 def window_of(x: Heads) -> Window | None:
     """How far apart the heads lie. One that is cut from a wider row counts as the first of the heads that cover it."""
-    if isinstance(x, Sliced) and x.channels:
+    if isinstance(x, Sliced) and x.channels and not x.window.in_channels:
         return Window(0, 1, math.ceil(x.array.shape[-1] / len(x.channels)))
     return x.window if isinstance(x, Sliced) else None
+
+
+def alignment(x: Any) -> int:
+    """A number of channels that divides the distance to every head."""
+    is_counted = isinstance(x, Sliced) and x.window.in_channels
+    return math.gcd(x.shape[-1], x.window.first, x.window.total, x.window.step) if is_counted else int(x.shape[-1])
 
 
 def copied(x: Heads) -> jax.Array:
@@ -60,7 +70,7 @@ def copied(x: Heads) -> jax.Array:
         return x
     if x.channels:
         return x.array[..., x.channels.start : x.channels.stop]
-    first, size, total = x.window
+    first, size, total, *_ = x.window
     return x.array.reshape(-1, total, x.shape[-1])[:, first : first + size].reshape(x.shape)
 
 
@@ -68,7 +78,7 @@ def source(value: Any) -> tuple[Any, Sliced | None]:
     """An array and the cut of it that equals the lowered `value`; or `value` and None."""
     *tokens, heads, width = value.type.shape
     for array, elements in reversed(list(_windows(value))):
-        first, size, total = elements
+        first, size, total, *_ = elements
         if size < total * _LEAST_SHARE or heads * width % size:
             continue
         if first % width == size % width == total % width == 0:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shared_specs import _layouts
+from shared_specs._ops import factor as factor_rules
 from shared_specs._rotation import INVALID_POSITION, POSITION_LIMIT, Rotation, wrap
 
 
@@ -43,6 +44,7 @@ class Sources(NamedTuple):
     tables: tuple[Any, ...]
     positions: Positions | None
     rates: Rates | None = None  # in place of the rotation's own frequencies, so that one program serves many
+    factor: Any = None  # shaped like positions, for the members that have one
 
     @property
     def axes(self) -> int:
@@ -59,9 +61,10 @@ class Sources(NamedTuple):
 
     def map(self, per_token: Callable[[Any], Any], shared: Callable[[Any], Any] = lambda table: table) -> "Sources":
         """Maps the arrays that follow the tokens, and the tables that all tokens pick rows from."""
+        factor = None if self.factor is None else per_token(self.factor)
         if self.positions is None:
-            return Sources(tuple(map(per_token, self.tables)), None)
-        return Sources(tuple(map(shared, self.tables)), self.positions.map(per_token), self.rates)
+            return Sources(tuple(map(per_token, self.tables)), None, factor=factor)
+        return Sources(tuple(map(shared, self.tables)), self.positions.map(per_token), self.rates, factor)
 
     def labels(self, dims: str) -> "Sources":
         """For `Op.labels`, where the array that is rotated has the labels `dims`."""
@@ -80,6 +83,7 @@ class Unaligned:
     tables: tuple[Any, ...]
     per_token: Any  # the positions, the rows or None
     rates: Rates | None = None
+    factor: Any = None
 
     def with_rates(self, dtypes: Sequence[Any]) -> "Unaligned":
         """With its frequencies as operands. As constants, each length's would take a program of their own."""
@@ -90,10 +94,35 @@ class Unaligned:
         given, has_axes = jax.lax.stop_gradient(self.per_token), bool(self.rotation.axes)
         if given is not None and not isinstance(given, Positions):
             given = split_positions(given, jnp)
-        return Sources(self.tables, given, jax.lax.stop_gradient(self.rates)).map(
-            lambda part: _layouts.align_positions(jnp.asarray(part), self.layout, has_axes, int(given is None)),
-            lambda table: jnp.asarray(table if has_axes else table[None]),
-        )
+
+        def aligned(part: Any) -> jax.Array:
+            if given is None:
+                return _layouts.align_table(jnp.asarray(part), self.layout, has_axes, self.rotation.per_head)
+            return _layouts.align_positions(jnp.asarray(part), self.layout, has_axes)
+
+        sources = Sources(self.tables, given, jax.lax.stop_gradient(self.rates))
+        sources = sources.map(aligned, lambda table: jnp.asarray(table if has_axes else table[None]))
+        if self.factor is None:
+            return sources
+        return _with_factor(sources, _layouts.align_positions(_constant(jnp.asarray(self.factor)), self.layout, False))
+
+
+def _with_factor(sources: Sources, factor: jax.Array) -> Sources:
+    """Kernels index all that follows the tokens alike, so if one has a batch then all get one."""
+    tokens = jnp.broadcast_shapes(sources.token_shape, factor.shape[1:])
+    return sources._replace(factor=factor).map(
+        lambda part: jnp.broadcast_to(part, (len(part), *tokens, *part.shape[1 + len(tokens) :]))
+    )
+
+
+@jax.custom_jvp
+def _constant(factor: jax.Array) -> jax.Array:
+    return factor
+
+
+@_constant.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise ValueError(factor_rules.NO_GRADIENT.replace("detach it", "use jax.lax.stop_gradient"))
 
 
 @functools.lru_cache(maxsize=16)
@@ -122,7 +151,7 @@ def picked(sources: Sources) -> Sources:
         return sources
     rows = sources.positions.whole
     by_axis = ([pick(plane, rows[axis % len(rows)]) for axis, plane in enumerate(table)] for table in sources.tables)
-    return Sources(tuple(map(jnp.stack, by_axis)), None)
+    return Sources(tuple(map(jnp.stack, by_axis)), None, factor=sources.factor)
 
 
 def pick(table: jax.Array, rows: jax.Array) -> jax.Array:

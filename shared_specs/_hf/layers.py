@@ -11,7 +11,7 @@ from shared_specs._hf.section import COUNT, TEXT, TEXTS, Section
 
 VISION = "vision"
 _ROTATING = ("full_attention", "sliding_attention", "chunked_attention")
-_NEVER_ROTATING = ("linear_attention", "conv", "mamba", "recurrent", "mlp", "moe")
+NEVER_ROTATING = ("linear_attention", "conv", "mamba", "recurrent", "mlp", "moe")
 
 
 class Layer(NamedTuple):
@@ -144,7 +144,7 @@ def _check_shared_rule_applies(config: Section, model: Model, layer_type: str | 
     if layer_type is None:
         return
     listed = config.get("layer_types", TEXTS)
-    types = [each for each in dict.fromkeys(listed or _ROTATING) if each not in _NEVER_ROTATING]
+    types = [each for each in dict.fromkeys(listed or _ROTATING) if each not in NEVER_ROTATING]
     types = [model.rotating_layers] if model.rotating_layers in types else types
     if layer_type not in types:
         raise config.error("layer_types", f"has no {layer_type!r} layer that rotates; pass one of {types}, or none")

@@ -34,6 +34,7 @@ class Model:
     dim_key: str | None = None  # a key that gives `rotary_dim` itself
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of scaling rules
     unrelated: tuple[str, ...] = ()  # keys that look as if they changed the spec, and do not
+    turns_back: bool = False  # whether it negates its angles
     known: bool = True
 
 
@@ -87,6 +88,14 @@ _MIMO_V2 = Model(
         "sliding_attention": Layers("swa_rope_theta", None, scaled=None, head_key="swa_head_dim"),
     },
 )
+_DEEPSEEK_V4 = Model(
+    pairing="adjacent",
+    placement="trailing",
+    partial=0.125,
+    dim_key="qk_rope_head_dim",
+    defaults=_heads(512),
+    layers={"main": Layers("rope_theta", 1e4, False), "compress": Layers("compress_rope_theta", 1.6e5, True)},
+)
 _NO_ROPE_LAYERS = ("no_rope_layers", "no_rope_layer_interval", "nope_layer_interval")
 _TOWER = Model(order="blocks", heads_key="num_heads", defaults={"num_heads": 16})
 
@@ -125,14 +134,8 @@ _GROUPS = {
     "deepseek_v2": replace(_MLA, pairing="adjacent"),
     "deepseek_v3 glm4_moe_lite": _MLA,
     "deepseek_v32 glm_moe_dsa": replace(_MLA, unrelated=("indexer_rope_interleave",)),
-    "deepseek_v4": Model(
-        pairing="adjacent",
-        placement="trailing",
-        partial=0.125,
-        dim_key="qk_rope_head_dim",
-        defaults=_heads(512),
-        layers={"main": Layers("rope_theta", 1e4, False), "compress": Layers("compress_rope_theta", 1.6e5, True)},
-    ),
+    "deepseek_v4": _DEEPSEEK_V4,
+    "nanochat": Model(turns_back=True),
     "gpt_oss": Model(1.5e5, defaults=_heads(64), parameters=_YARN),
     "glm glm4": Model(pairing="adjacent", partial=0.5, defaults=_heads(128)),
     "glm4v glm4v_text": _GLM4V,
@@ -174,6 +177,7 @@ MODELS = {name: model for names, model in _GROUPS.items() for name in names.spli
 # Models whose code ships with their checkpoints, and not with transformers.
 REMOTE_MODELS = {
     "chatglm": Model(pairing="adjacent", partial=0.5, head_key="kv_channels"),
+    **dict.fromkeys(("deepseek_v41", "deepseek_v41_text"), _DEEPSEEK_V4),
     "mimo_v2": replace(_MIMO_V2, partial=1.0, defaults={}),
     "phi3_v": replace(_PHI3, partial=None, aliases={"su": "longrope"}),
 }
@@ -190,5 +194,4 @@ INEXPRESSIBLE = {
     "gemma4_vision": "it pairs channels within each half of a head; treat each half as a head of its own",
     "hunyuan_vl": "the two channels of its pairs follow different axes; use apply_cos_sin",
     "hunyuan_vl_text": "the two channels of its pairs follow different axes; use apply_cos_sin",
-    "nanochat": "it turns the other way; build the spec by hand, and pass inverse=True",
 }

@@ -4,10 +4,10 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shared_specs._axes import axial, mrope_axes
-from shared_specs._hf import layers, leftovers, rules, spelling, thetas, unrotated, widths
+from shared_specs._hf import by_number, layers, leftovers, rules, spelling, thetas, unrotated, widths
 from shared_specs._hf.models import INEXPRESSIBLE, MODELS, REMOTE_MODELS, TOWER_ORDERS, Model
 from shared_specs._hf.parameters import Parameters
 from shared_specs._hf.section import FLAG, NUMBER, WHOLES, Section, agreed
@@ -96,9 +96,22 @@ def read(root: Section, layer_type: str | None, pairing: str | None, build: Call
             arguments |= {"theta": theta, "scaling": rules.scaling(key, rule, parameters, layer.config)}
     leftovers.check(leftovers.Reading(config, model, layer_type, parameters, rule, theta, rotary_dim, order, pairing))
     try:
-        return build(**arguments, pairing=pairing or model.pairing, placement=model.placement)
+        places = {"pairing": pairing or model.pairing, "placement": model.placement}
+        spec: Any = build(**arguments, **places)
+        if model.turns_back:
+            return build(rotary_dim, frequencies=-spec.inv_freq, amplitude=spec.attention_factor, **places)
+        return cast(_Spec, spec)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"in the config's {parameters.sources[0].path} and {layer.theta_key}, {error}") from None
+
+
+def read_layer(root: Section, at: int, pairing: str | None, build: Callable[..., _Spec]) -> _Spec | None:
+    """None if that layer does not rotate."""
+    model_type = layers.tower(root, None)[1]
+    if model_type in unrotated.NEVER:
+        return None
+    layer_type = by_number.layer_type(*model_of(root, None, pairing), model_type, at)
+    return None if layer_type == by_number.UNROTATED else read(root, layer_type, pairing, build)
 
 
 def _order(parameters: Parameters, model: Model) -> str | None:

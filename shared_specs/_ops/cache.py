@@ -62,12 +62,12 @@ def index(cache_layout: str, page: Any, offset: Any) -> tuple[Any, ...]:
     return (page, slice(None), offset) if cache_layout == "hnd" else (page, offset)
 
 
-def members(norm: QkNorm | None, return_key: bool, key_width: int | None) -> Members:
-    """q, k and v. With a `key_width`, a value follows its key in one cache.
+def members(steps: Members, return_key: bool, key_width: int | None) -> Members:
+    """q, k and v with these `steps`. With a `key_width`, a value follows its key in one cache.
 
-    q's factor is NaN for a token whose slot is past the end, and otherwise 1.
+    q always has a factor, since that is NaN for a token whose slot is past the end.
     """
-    q, k, v = _members.of_attention(norm)
+    q, k, v = steps
     value_row = Row(1, 0) if key_width is None else Row(0, _values.constant(key_width))
     return (
         q.changed(has_factor=True),
@@ -78,7 +78,7 @@ def members(norm: QkNorm | None, return_key: bool, key_width: int | None) -> Mem
 
 def mla_members(norm: Options | None, latent_width: int) -> Members:
     """q, `k_rope` and the latent, which comes first in a row."""
-    q, k, v = members(None, return_key=False, key_width=None)
+    q, k, v = members(_members.of_attention(None, rotates=True), return_key=False, key_width=None)
     return q, k.changed(row=Row(0, _values.constant(latent_width))), v.changed(norm=norm, row=Row(0, 0))
 
 

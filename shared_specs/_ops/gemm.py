@@ -13,7 +13,7 @@ _GAIN_DEPTH = 128  # The epilogue saves about the time that so many more columns
 def obstacle(x: Any, rotation: Rotation) -> Obstacle | None:
     if dtype_name(x) not in ("bfloat16", "float16"):
         return Obstacle("the fused projection takes only bfloat16 and float16", expected=True)
-    if rotation.pairs < 8 or rotation.pairs.bit_count() > 1:
+    if 0 < rotation.pairs < 8 or rotation.pairs.bit_count() > 1:
         return Obstacle("the fused projection needs a rotary_dim that is a power of two from 16 on", expected=True)
     if x.shape[-1] % 64 or not x.shape[-1]:
         return Obstacle("the fused projection needs an input width that is a positive multiple of 64", expected=True)

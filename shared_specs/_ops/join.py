@@ -50,6 +50,8 @@ def checked(
     for at, (q, k, v) in enumerate(streams):
         if not isinstance(norm[at], QkNorm):
             raise TypeError(f"norm[{at}] must be a QkNorm, got {type(norm[at]).__name__}")
+        if norm[at].values:
+            raise ValueError(f"norm[{at}] has values=True, but join copies v as it is; normalise v before this call")
         members = {**rotated(at, q, k), f"streams[{at}]'s v": v}
         weights = {f"norm[{at}].q_weight": norm[at].q_weight, f"norm[{at}].k_weight": norm[at].k_weight}
         check_arrays(**{"streams[0]'s q": streams[0][0], **members, **qk_norm_rules.present(weights)})

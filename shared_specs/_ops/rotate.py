@@ -9,7 +9,7 @@ import numpy.typing as npt
 from shared_specs import _values
 from shared_specs._checks import INTEGERS, check_float, dtype_name, host_array
 from shared_specs._layouts import LAYOUTS, batch_and_length, check_rank
-from shared_specs._rotation import POSITION_LIMIT
+from shared_specs._rotation import NO_ROTATION, POSITION_LIMIT
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs._values import choice, flag
@@ -17,7 +17,12 @@ from shared_specs._values import choice, flag
 _Shape = tuple[int, ...]
 
 
-def rotation_key(spec: RopeSpec | Tables, inverse: bool) -> str:
+def rotation_key(spec: RopeSpec | Tables | None, inverse: bool, optional: bool = False, per_head: bool = False) -> str:
+    """The last two say whether the call takes None, and tables for each head."""
+    if spec is None and optional:
+        return NO_ROTATION
+    if isinstance(spec, Tables) and spec._form.per_head and not per_head:
+        raise ValueError("tables with per_head=True are for apply and rms_norm_apply; rotate q and k with those")
     if not isinstance(spec, (RopeSpec, Tables)):
         raise TypeError(
             f"spec must be a RopeSpec, got {type(spec).__name__}; the order is apply(x, spec, positions), "
@@ -26,10 +31,20 @@ def rotation_key(spec: RopeSpec | Tables, inverse: bool) -> str:
     return spec._key(flag("inverse", inverse))
 
 
+def rotary_dim(spec: RopeSpec | Tables | None) -> int:
+    return 0 if spec is None else spec.rotary_dim
+
+
 def check_module_spec(spec: RopeSpec) -> None:
     if isinstance(spec, Tables):
         raise TypeError("a module keeps no tables, so spec must be a RopeSpec; pass Tables to apply or qkv.project")
     rotation_key(spec, inverse=False)
+
+
+def check_unrotated(members: Mapping[str, Any], positions: Any, layout: str) -> None:
+    check_members(members, 0, layout)
+    if positions is not None:
+        raise ValueError("positions is given, but spec is None, so nothing rotates; pass None for both, or a spec")
 
 
 def check_call(members: Mapping[str, Any], spec: RopeSpec, positions: Any, layout: str, name: str) -> None:

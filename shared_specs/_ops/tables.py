@@ -20,6 +20,10 @@ def check_call(members: Mapping[str, Any], given: Tables, rows: Any, layout: str
     tables, rotary_dim, axis_count = list(given._tables), given.rotary_dim, _values.constant(given._axis_count)
     rotate_rules.check_members(members, rotary_dim, layout)
     batch, length = rotate_rules.tokens(members, layout)
+    if rows is not None and given._form.per_head:
+        raise ValueError(
+            f"tables with per_head=True have a row for each token, and take no {rows_name}; pick them first"
+        )
     if rows is not None:
         _checks.check_integers(rows_name, rows)
         rotate_rules.check_position_shape(rows_name, rows, members, layout, axis_count)
@@ -37,6 +41,8 @@ def check_call(members: Mapping[str, Any], given: Tables, rows: Any, layout: str
         if rows is not None:
             if len(shape) != len(lead) + 2 or shape[:-2] != lead or (shape[-2] == 0 and batch * length > 0):
                 raise ValueError(f"{name} has shape {shape}, but with rows it needs {(*lead, 'N > 0', shape[-1])}")
+        elif given._form.per_head:
+            _check_per_head(name, shape, members, layout)
         else:
             tokens = [(length,)] if layout == "thd" else [(length,), (1, length), (batch, length)]
             sizes = {"b": 1, "s": length, "t": length, "h": 1}
@@ -52,10 +58,21 @@ def check_call(members: Mapping[str, Any], given: Tables, rows: Any, layout: str
             )
     if tuple(tables[0].shape) != tuple(tables[-1].shape):
         raise ValueError(f"cos has shape {tuple(tables[0].shape)} and sin {tuple(tables[-1].shape)}; make them alike")
+    if given._form.per_head:
+        return [table if table.ndim == len(layout) else table[None] for table in tables]
     if rows is not None or tables[0].ndim - len(lead) < len(layout):
         return tables
     tables = [table.squeeze(len(lead) + layout.index("h")) for table in tables]
     return [table.swapaxes(-3, -2) if layout == "sbhd" else table for table in tables]
+
+
+def _check_per_head(name: str, shape: tuple[int, ...], members: Mapping[str, Any], layout: str) -> None:
+    for each, member in members.items():
+        whole = (*member.shape[:-1], shape[-1])
+        allowed = [whole, tuple([1 if letter == "b" else size for letter, size in zip(layout, whole, strict=True)])]
+        allowed += [whole[1:]] if layout.startswith("b") else []
+        hint = "; with per_head=True, every array has as many heads as the tables"
+        rotate_rules.check_shape(name, shape, allowed, {each: member}, layout, hint)
 
 
 def host_rows(rows: Any, table: Any, name: str) -> npt.NDArray[Any]:

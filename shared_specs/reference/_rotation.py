@@ -27,8 +27,8 @@ def apply(
     With `inverse`, it finds the `x` that would have given this one.
     """
     members = _checks.unpack(x, (np.ndarray,), "a NumPy array")
-    rotate_rules.rotation_key(spec, inverse)
-    tables, positions = sources(_checks.by_name(members), spec, positions, layout)
+    rotate_rules.rotation_key(spec, inverse, per_head=True)
+    tables, positions = sources(_checks.by_name(members), spec, positions, layout, per_head=True)
     if isinstance(spec, Tables):
         return _checks.repack(x, _by_tables(members, spec._form, tables, positions, layout, inverse))
 
@@ -84,10 +84,18 @@ def apply_angles(
 
 
 def sources(
-    members: Mapping[str, Any], spec: RopeSpec | Tables, per_token: Any, layout: str, name: str = "positions"
+    members: Mapping[str, Any],
+    spec: RopeSpec | Tables | None,
+    per_token: Any,
+    layout: str,
+    name: str = "positions",
+    per_head: bool = False,
 ) -> tuple[list[Any], Any]:
     """Any tables, and the positions or rows, as checked arrays. `members` and `name` are as the caller knows them."""
-    rotate_rules.rotation_key(spec, False)
+    if spec is None:
+        rotate_rules.check_unrotated(members, per_token, layout)
+        return [], None
+    rotate_rules.rotation_key(spec, False, per_head=per_head)
     name = table_rules.per_token_name(spec, name)
     if not isinstance(spec, Tables):
         rotate_rules.check_call(members, spec, positions := _checks.host_array(name, per_token), layout, name)
@@ -115,7 +123,7 @@ def _entries(table: _Floats, rows: Any, spec: Form, layout: str) -> _Floats:
     """A table's values for the first and second channel of each pair, as `[2, ..., pairs]`."""
     pairs = spec.rotary_dim // 2
     if rows is None:
-        by_axis = _layouts.align_positions(table, layout, bool(spec.axes), trailing=1)
+        by_axis = _layouts.align_table(table, layout, bool(spec.axes), spec.per_head)
     else:
         table = table if spec.axes else table[None]
         rows = _layouts.align_positions(rows, layout, bool(spec.axes))

@@ -19,7 +19,7 @@ from shared_specs._ops.mla_kv import mla_key
 from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
-from shared_specs.reference._norm import normalise, rms_norm_apply
+from shared_specs.reference._norm import finish, normalise
 from shared_specs.reference._rotation import apply, sources
 
 __all__ = ["shift", "write", "write_mla"]
@@ -34,10 +34,11 @@ def write(
     k_cache: Any,
     v_cache: Any,
     slots: Any,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     norm: QkNorm | None = None,
+    q_factor: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     return_key: bool = False,
@@ -50,10 +51,7 @@ def write(
     _check_arrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout, _DTYPES)
     sources({"q": q, "k": k}, spec, positions, layout)
-    if norm is None:
-        q, k = apply((q, k), spec, positions, layout=layout)
-    else:
-        q, k = rms_norm_apply((q, k), [*weights.values()], spec, positions, layout=layout, **norm._options._asdict())
+    q, k, v = finish(q, k, v, spec, positions, norm, q_factor, layout)
     slots, q = _slots_and_queries(slots, padding_slot, q, pool, layout)
     keys = _scaled("k_scale", k_scale, _by_token(k, layout), k_cache)
     values = _scaled("v_scale", v_scale, _by_token(v, layout), k_cache if v_cache is None else v_cache)

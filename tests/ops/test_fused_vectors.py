@@ -22,6 +22,19 @@ CALLS = {
         layout="thd",
         **options,
     ),
+    "gated": lambda on, packed, factor, **options: on.qkv.split(
+        packed,
+        SPEC,
+        POSITIONS,
+        heads=2,
+        kv_heads=1,
+        gate="per_head",
+        k_is_v=True,
+        norm=QkNorm(None, None, values=True),
+        q_factor=factor,
+        layout="thd",
+        **options,
+    ),
     "project": lambda on, *ins, **options: [on.mla.project_q(*ins, SPEC, POSITIONS, heads=2, layout="thd", **options)],
 }
 

@@ -68,6 +68,21 @@ def _split(random):
     return launches.qkv(spec, heads, kv_heads, _width(random, spec), _dtype(random), **options)
 
 
+def _front_end(random):
+    spec, kv_heads, k_is_v = _spec(random), draws.size(random, 3), pick(random, [False, True])
+    options = {"order": pick(random, ["blocked", "grouped"]), "gate": pick(random, [None, "per_head", "per_group"])}
+    options |= {"k_is_v": k_is_v, "v_dim": None if k_is_v else pick(random, [None, 8 * draws.size(random, 16)])}
+    options |= {"norm": pick(random, [None, {}, {"values": True}]), "factor": pick(random, [0.75, "per token"])}
+    sizes = kv_heads * draws.size(random, 4), kv_heads, _width(random, spec)
+    return launches.front_end(pick(random, [spec, spec, None]), *sizes, _dtype(random), **options)
+
+
+def _tables_by_head(random):
+    pairs, options = 4 * draws.size(random, 16), {"pairing": pick(random, PAIRINGS)}
+    shape = None, _heads(random), 2 * pairs + pick(random, [0, 8])
+    return launches.tables_by_head(shape, pairs, _dtype(random), pick(random, [False, True]), **options)
+
+
 def _join(random):
     spec = _spec(random)
     return launches.join(spec, _heads(random), _width(random, spec), draws.size(random, 9))
@@ -87,6 +102,7 @@ def _write(random):
     sizes = (_heads(random), draws.size(random, 4)), (_width(random, spec), 8 * draws.size(random, 16))
     options = {name: pick(random, [False, True]) for name in ("shared", "return_key")}
     options |= {"cache": pick(random, _CACHES), "cache_layout": pick(random, ["nhd", "hnd"])}
+    options |= {"values": pick(random, [False, True]), "q_factor": pick(random, [None, 0.75])}
     return launches.write(spec, *sizes, _pages(random), first=pick(random, [-1, 5]), **options)
 
 
@@ -126,6 +142,8 @@ OPERATIONS = {
     "tables": _tables,
     "rms_norm_apply": _norm,
     "qkv.split": _split,
+    "qkv.split of a front end": _front_end,
+    "tables by head": _tables_by_head,
     "qkv.join": _join,
     "qkv.project": _project,
     "cache.write": _write,

@@ -41,6 +41,16 @@ def _qkv():
     return {"packed": packed, "weight": weight, "q": _rotated(q), "k": _rotated(k), "v": heads[:, [3, 7]].astype(float)}
 
 
+def _gated():
+    """Two queries with their gates, and one key that is the value too. All three are normalised, and q is scaled."""
+    packed, factor = noise(3, 5 * 64), noise(3, seed=1)
+    heads = _exact(packed).reshape(3, 5, 64)
+    units = heads / np.vectorize(mpmath.sqrt)((heads**2).sum(-1, keepdims=True) / 64 + 1e-6)
+    found = {"q": _rotated(units[:, [0, 2]] * _exact(factor)[:, None, None]), "k": _rotated(units[:, [4]])}
+    found |= {"v": units[:, [4]].astype(float), "gate": heads[:, [1, 3]].astype(float)}
+    return {"packed": packed, "factor": factor, **found}
+
+
 def _split():
     kv, k_rope = noise(3, 2, 24), noise(3, 1, 64, seed=1)
     key = _rotated(np.concatenate([kv[..., :8], k_rope.repeat(2, 1)], -1))
@@ -109,6 +119,7 @@ BUILDERS = {
     "mhc": _mhc,
     "mhc chain": _mhc_chain,
     "qkv": _qkv,
+    "gated": _gated,
 }
 
 

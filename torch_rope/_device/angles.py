@@ -1,4 +1,4 @@
-"""Each token's cos and sin, from its position or from the caller's tables."""
+"""Each token's cos and sin, from its position or from the caller's tables, and its factor."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,15 +20,16 @@ _UNDOING, _UNSCALED = tl.constexpr(UNDOING), tl.constexpr(UNSCALED)
 class Angles(NamedTuple):
     """What a kernel finds the angles from. Its integers are `indexing.hidden`."""
 
-    tables: tuple[Strided, ...]  # Their heads are the axes. With rows, `inner` is the step to the next row.
+    tables: tuple[Strided, ...]  # Unless per head, their heads are the axes. With rows, `inner` is a row's step.
     per_token: torch.Tensor | None  # the positions or the rows
-    frequencies: torch.Tensor
+    frequencies: torch.Tensor | None
     row_count: int
     axis_step: int  # This and the next two are those of `per_token`.
     outer_step: int
     inner_step: int
     cos_scale: float
     sin_scale: float
+    factors: tuple[Strided, ...]  # one or none
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Turn:
     table_adjacent: bool
     adjoint: bool
     table_use: str
+    per_head: bool
 
 
 def arguments(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> dict[str, Any]:
@@ -64,6 +66,7 @@ def arguments(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> d
         table_adjacent=per_channel and rotation.table_adjacent,
         adjoint=per_channel and rotation.adjoint,
         table_use=rotation.table_use,
+        per_head=rotation.per_head,
     )
     return {"by": _angles(plan, walk, sources, rotation), "TURN": turn}
 
@@ -74,16 +77,23 @@ def _angles(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> Ang
         by_axis = _layouts.align_positions(source, walk.layout, bool(rotation.axes), trailing)
         return by_axis.movedim(0, len(walk.layout) - 1)
 
-    if sources.per_token is None:
+    if rotation.per_head:
+        tables, steps = list(walk.over(*sources.tables)), [0, 0, 0]
+    elif sources.per_token is None:
         tables = [indexing.strided(aligned(table, 1), walk.outer, walk.inner, -2) for table in sources.tables]
         steps = [0, 0, 0]
     else:
         tables = [indexing.strided(table, None, -2, 0 if rotation.axes else None) for table in sources.tables]
         steps = indexing.steps(aligned(sources.per_token, 0), -1, walk.outer, walk.inner)
     row_count, axis, outer, inner = map(indexing.hidden, (sources.tables[0].shape[-2] if tables else 0, *steps))
-    frequencies = plan.frequencies(rotation.key, rotation.pairs)
+    frequencies = plan.frequencies(rotation.key, rotation.pairs) if rotation.pairs else None
+    factors = (
+        ()
+        if sources.factor is None
+        else walk.over(_layouts.align_table(sources.factor[..., None], walk.layout, False, False)[0])
+    )
     scales = rotation.amplitude, rotation.sin_scale
-    return Angles(tuple(tables), sources.per_token, frequencies, row_count, axis, outer, inner, *scales)
+    return Angles(tuple(tables), sources.per_token, frequencies, row_count, axis, outer, inner, *scales, factors)
 
 
 @triton.jit
@@ -107,7 +117,10 @@ def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, TURN: tl.conste
     if TURN.per_channel and TURN.table_adjacent:
         channel = tl.arange(0, 2 * TURN.block_pairs)[None, :]
         both = tl.load(first + channel.to(tl.int64) * step, live & (channel < 2 * TURN.pairs), other=0)
-        for_u, for_v = tl.split(tl.reshape(both, both.shape[0], TURN.block_pairs, 2))
+        if TURN.per_head:
+            for_u, for_v = tl.split(tl.reshape(both, both.shape[0], both.shape[1], TURN.block_pairs, 2))
+        else:
+            for_u, for_v = tl.split(tl.reshape(both, both.shape[0], TURN.block_pairs, 2))
     else:
         pair = tl.arange(0, TURN.block_pairs)[None, :]
         for_u = tl.load(first + pair.to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
@@ -118,13 +131,14 @@ def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, TURN: tl.conste
 
 
 @triton.jit
-def _read(angles: Angles, table: Strided, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
+def _read(angles: Angles, table: Strided, tokens: Tokens, head: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     """Each token's entries, from the axis that each pair follows. NaN where a row is outside the table."""
     live = tokens.live
     outer, inner = indexing.in_elements(table, table.outer), indexing.in_elements(table, table.inner)
     AXES: tl.constexpr = TURN.axes
     for axis in tl.static_range(AXES):
-        start = table.data + tl.full([], axis, tl.int64) * indexing.in_elements(table, table.head)
+        plane = head.to(tl.int64) if TURN.per_head else tl.full([], axis, tl.int64)
+        start = table.data + plane * indexing.in_elements(table, table.head)
         if angles.per_token is not None:
             rows = _places(angles, tokens) + axis * indexing.revealed(angles.axis_step).to(tl.int64)
             row = tl.load(rows, live, other=0).to(tl.int64)
@@ -151,17 +165,22 @@ def _widened(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def per_token(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
     """The scaled cos and sin of each pair's first output channel, and of its second, as `[tokens, pairs]`."""
-    column = Tokens(tokens.outer[:, None], tokens.inner[:, None], tokens.live[:, None])
+    return _cos_sin(angles, Tokens(tokens.outer[:, None], tokens.inner[:, None], tokens.live[:, None]), None, TURN)
+
+
+@triton.jit
+def _cos_sin(angles: Angles, column: Tokens, head: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+    """`column`, and any `head`, have a last dimension for the pairs."""
     if TURN.tables == 0:
         cos_u, sin_u = from_positions(angles, column, tl.arange(0, TURN.block_pairs)[None, :], TURN)
         cos_v, sin_v = cos_u, sin_u
     elif TURN.tables == 1:
-        for_u, for_v = _read(angles, angles.tables[0], column, TURN)
+        for_u, for_v = _read(angles, angles.tables[0], column, head, TURN)
         cos_u, sin_u = trigonometry.cos_sin_of(for_u)
         cos_v, sin_v = trigonometry.cos_sin_of(for_v)
     else:
-        cos_u, cos_v = _read(angles, angles.tables[0], column, TURN)
-        sin_u, sin_v = _read(angles, angles.tables[1], column, TURN)
+        cos_u, cos_v = _read(angles, angles.tables[0], column, head, TURN)
+        sin_u, sin_v = _read(angles, angles.tables[1], column, head, TURN)
     if TURN.adjoint:
         sin_u, sin_v = sin_v, sin_u
     cos_u, sin_u, cos_v, sin_v = cos_u.to(tl.float32), sin_u.to(tl.float32), cos_v.to(tl.float32), sin_v.to(tl.float32)
@@ -175,7 +194,29 @@ def per_token(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def per_head(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
-    """Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse."""
-    cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, TURN)
-    return cos_u[:, None, :], sin_u[:, None, :], cos_v[:, None, :], sin_v[:, None, :]
+def per_head(
+    angles: Angles, tokens: Tokens, TURN: tl.constexpr, head: tl.tensor = None, live: tl.tensor = None
+) -> tl.tuple:
+    """As `[tokens, heads or 1, pairs]`, or nothing if there are no pairs. Tables for each head need the last two."""
+    if TURN.pairs == 0:
+        found: tl.tuple = ()
+    elif TURN.per_head:
+        found = _cos_sin(angles, Tokens(tokens.outer[:, None, None], tokens.inner[:, None, None], live), head, TURN)
+    else:
+        # Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse.
+        cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, TURN)
+        found = cos_u[:, None, :], sin_u[:, None, :], cos_v[:, None, :], sin_v[:, None, :]
+    return found
+
+
+@triton.jit
+def factor(angles: Angles, tokens: Tokens, TILE: tl.constexpr) -> tl.tensor:
+    """One for each token, which is 1 for a member or a call that has none."""
+    found = tl.full(tokens.live.shape, 1, tl.float32)
+    if TILE.member.has_factor and len(angles.factors) > 0:
+        given = angles.factors[0]
+        at = indexing.offsets(
+            tokens, indexing.in_elements(given, given.outer), indexing.in_elements(given, given.inner)
+        )
+        found = tl.load(given.data + at, tokens.live, other=1).to(tl.float32)
+    return found

@@ -142,22 +142,24 @@ def heads(x: Strided, tokens: Tokens, head: tl.tensor) -> Heads:
 
 
 @triton.jit
-def _in_window(head: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr, TOTAL: tl.constexpr) -> tl.tensor:
-    return head // SIZE * TOTAL + FIRST + head % SIZE
+def _in_window(
+    head: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr, TOTAL: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    return head // SIZE * TOTAL + FIRST + head % SIZE * STEP
 
 
 @triton.jit
 def read(source: Strided, tokens: Tokens, head: tl.tensor, TILE: tl.constexpr) -> Heads:
     """A member's heads in its source, which may be packed."""
     if TILE.read is not None:
-        head = _in_window(head, TILE.read.first, TILE.read.size, TILE.read.total)
+        head = _in_window(head, TILE.read.first, TILE.read.size, TILE.read.total, TILE.read.step)
     return heads(source, tokens, head)
 
 
 @triton.jit
 def written(target: Strided, tokens: Tokens, head: tl.tensor, TILE: tl.constexpr) -> Heads:
     if TILE.written is not None:
-        head = _in_window(head, TILE.written.first, TILE.written.size, TILE.written.total)
+        head = _in_window(head, TILE.written.first, TILE.written.size, TILE.written.total, TILE.written.step)
     return heads(target, tokens, head)
 
 

@@ -19,9 +19,7 @@ def forward(
         x = _gained(_scaled(x, _inverse_root(x, TILE)), weight, TILE)
     if TILE.member.rotates:
         x = _rotated(x, cos_sin, TILE, TURN)
-    if TILE.member.has_factor:
-        x = _scaled(x, factor)
-    return x
+    return _by_factors(x, factor, TILE)
 
 
 @triton.jit
@@ -36,8 +34,7 @@ def backward(
 ) -> tl.tuple:
     """The gradient of `x`, and the terms whose sum is that of `weight`. The rotation is the transposed one."""
     terms: tl.tuple = []
-    if TILE.member.has_factor:
-        grad = _scaled(grad, factor)
+    grad = _by_factors(grad, factor, TILE)
     if TILE.member.rotates:
         grad = _rotated(grad, cos_sin, TILE, TURN)
     if TILE.member.norm is not None:
@@ -47,6 +44,15 @@ def backward(
         terms = _times(grad, unit)
         grad = _scaled(plus(gained, _scaled(unit, -_mean(gained, unit, TILE))), scale)
     return grad, terms
+
+
+@triton.jit
+def _by_factors(x: tl.tuple, factor: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    if TILE.member.has_factor:
+        x = _scaled(x, factor)
+    if TILE.member.scale != 1:
+        x = _scaled(x, TILE.member.scale)
+    return x
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """How a kernel cuts heads into blocks."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -93,27 +94,30 @@ def padded(size: int) -> int:
 def choose(
     members: Members, xs: Sequence[Located], layout: str, rotation: Rotation, tuning: Tuning, inplace: bool = False
 ) -> Blocks:
-    """The members that rotate set the size of a block, which the others then fill. In place, no channel is kept."""
+    """The members that lead set the size of a block, which the others then fill. In place, no channel is kept."""
     itemsize = max(x.tensor.itemsize for x in xs)
     tiles = [_tile(member, x, layout, rotation, tuning, inplace) for member, x in zip(members, xs, strict=True)]
-    widest = 2 * rotation.pairs if inplace else max(tile.width for tile in tiles if tile.member.rotates)
+    leads = _leading(members)
+    widest = 2 * rotation.pairs if inplace else max(tile.width for tile in itertools.compress(tiles, leads))
     head_bytes = padded(widest) * itemsize
     rows = max(1, tuning.block_bytes // head_bytes)
     tiles = [replace(tile, block_heads=_block_heads(tile, rows, tuning)) for tile in tiles]
 
-    rotating = [tile for tile in tiles if tile.member.rotates]
-    most_heads = max(tile.block_heads for tile in rotating)
+    leading = list(itertools.compress(tiles, leads))
+    most_heads = max(tile.block_heads for tile in leading)
     is_across = _members.across_heads(members)
     tokens = 1 if is_across else max(1, rows // most_heads)
     warps = max(
         tuning.warps,
         padded(rotation.pairs) // 256,
         most_heads * head_bytes // tuning.block_bytes if is_across else 1,
-        *(tile.block_kept // 1024 for tile in rotating),
+        *(tile.block_kept // 1024 for tile in leading),
     )
     warps = min(warps, _MOST_WARPS)
     room = tuning.block_bytes * warps // (tokens * itemsize)
-    tiles = _numbered([tile if tile.member.rotates else _filling(tile, room) for tile in tiles])
+    tiles = _numbered(
+        [tile if is_leading else _filling(tile, room) for tile, is_leading in zip(tiles, leads, strict=True)]
+    )
 
     count = max(tile.end_block for tile in tiles)
     channels = sum(tile.heads * (2 * rotation.pairs if inplace else tile.width) for tile in tiles)
@@ -123,13 +127,19 @@ def choose(
         # More heads share their cos and sin, where more tokens would each need their own.
         larger = replace(tuning, block_bytes=2 * tuning.block_bytes, max_heads=2 * tuning.max_heads, least_bytes=0)
         return choose(members, xs, layout, rotation, larger, inplace)
-    with_steps = max(tile.end_block for tile in _members.with_steps(members, tiles))
+    with_steps = max((tile.end_block for tile in _members.with_steps(members, tiles)), default=0)
     stages = tuning.stages if rows > 1 else 1  # Wide heads would not fit in shared memory.
     return Blocks(tuple(tiles), count, with_steps, tokens, warps, tuning.steps, stages, tuning.by_head)
 
 
+def _leading(members: Members) -> list[bool]:
+    """Those that rotate, or else those that take a step, or else all."""
+    kinds = [each.rotates for each in members], [each.has_steps for each in members], [True] * len(members)
+    return next(filter(any, kinds))
+
+
 def _tile(member: Member, x: Located, layout: str, rotation: Rotation, tuning: Tuning, inplace: bool) -> Tile:
-    width = x.tensor.shape[-1]
+    width = member.width or x.tensor.shape[-1]
     kept = 0 if inplace else width - 2 * rotation.pairs if member.rotates else width
     # Halves that are stored apart both write to any 32-byte sector that they share, and the L2 cache falls behind.
     share_sectors = rotation.pairs * x.tensor.itemsize % 32 != 0 and rotation.pairs <= 128

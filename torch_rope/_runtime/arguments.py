@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared_specs import _checks
+from shared_specs import _checks, _members
+from shared_specs._members import Members
+from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import tables as table_rules
 from shared_specs._spec import RopeSpec
@@ -39,7 +41,7 @@ def as_for_linear(x: Any) -> Any:
 
 def sources(
     xs: Mapping[str, Any],
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     per_token: Any,
     layout: str,
     near: Mapping[str, torch.Tensor] | None = None,
@@ -52,12 +54,31 @@ def sources(
         near: If `xs` are only shapes, a tensor on their device, under its name.
         name: Of the argument that held `per_token`.
     """
+    if spec is None:
+        rotate_rules.check_unrotated(xs, per_token, layout)
+        return Sources()
     near = near or xs
     found = checked_sources(xs, spec, per_token, layout, near, name)
     if found.per_token is None:
         return found
     on_device = beside(near[next(iter(near))], found.per_token)
     return Sources(*found[:3], **{"positions" if found.rows is None else "rows": on_device})
+
+
+def attention(
+    xs: Mapping[str, Any], spec: Any, positions: Any, norm: Any, q_factor: Any, layout: str, near: Mapping[str, Any]
+) -> tuple[Members, Sources]:
+    """The steps of q, k and v, and the `sources` with q's factor for each token."""
+    found = sources(xs, spec, positions, layout, near)
+    scale, factor = factor_rules.number_or_array(q_factor)
+    if factor is not None:
+        factor = readable(near, "q_factor", factor, lambda values: _checks.host_array("q_factor", values))
+        factor_rules.check_array(factor, xs, layout)
+        if isinstance(factor, torch.Tensor) and factor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(factor_rules.NO_GRADIENT)
+        factor = beside(near[next(iter(near))], factor)
+        found = Sources(*found[:-1], factor.expand(*factor.shape[:-1], rotate_rules.tokens(xs, layout)[1]))
+    return _members.of_attention(norm, spec is not None, scale, factor is not None), found
 
 
 def checked_sources(

@@ -50,6 +50,7 @@ class _Lesson:
 
     taken: list[_Taken] = dataclasses.field(default_factory=list)
     has_read_values: bool = False
+    unused: list[torch.Tensor] = dataclasses.field(default_factory=list)
 
 
 _repeats: dict[Hashable, _Repeat | None] = {}  # None for calls that have to go the long way
@@ -69,6 +70,12 @@ def note_values_read() -> None:
     """A check has looked at a tensor on the CPU, and later calls need that too. A kernel there is only a test."""
     if (lesson := _lesson.get()) is not None:
         lesson.has_read_values = True
+
+
+def note_unused(tensor: torch.Tensor) -> None:
+    """The call is given this tensor, and needs only its geometry."""
+    if not torch.compiler.is_compiling() and (lesson := _lesson.get()) is not None:
+        lesson.unused.append(tensor)
 
 
 def _within(lesson: _Lesson | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -162,19 +169,21 @@ def _learned(lesson: _Lesson, values: Sequence[Any], tensors: Tensors, result: A
     route, taken, results = lesson.taken[0]
     if lesson.has_read_values and not route.is_kernel:
         return None
-    pick, finish = _picker(taken, tensors, route.by_address), _finisher(result, values, tensors, results)
+    pick = _picker(taken, tensors, lesson.unused, route.by_address)
+    finish = _finisher(result, values, tensors, results)
     if pick is None or finish is None:
         return None
     run = route.run
     return lambda values, tensors: finish(values, tensors, run(pick(tensors)))
 
 
-def _picker(taken: Tensors, tensors: Tensors, by_address: bool) -> Callable[[Tensors], Tensors] | None:
+def _picker(taken: Tensors, tensors: Tensors, unused: Tensors, by_address: bool) -> Callable[[Tensors], Tensors] | None:
     """What makes a route's tensors from a call's, if each was one of those or a view that starts with it."""
     starts = {(each.data_ptr(), each.dtype): place for place, each in enumerate(tensors)}
     objects = {id(each): place for place, each in enumerate(tensors)}
     places: list[Any] = [objects.get(id(each), starts.get((each.data_ptr(), each.dtype))) for each in taken]
-    if set(places) != set(objects.values()):  # The host may have read the values of one that is left over.
+    # The host may have read the values of one that is left over.
+    if {*places, *[objects.get(id(each)) for each in unused]} != set(objects.values()):
         return None
     views = {}
     for at, (each, place) in enumerate(zip(taken, places, strict=True)):

@@ -34,10 +34,11 @@ def write(
     k_cache: Any,
     v_cache: Any,
     slots: Any,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     norm: QkNorm | None = None,
+    q_factor: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     return_key: bool = False,
@@ -55,7 +56,7 @@ def write(
         slots: `page * page_size + offset` for each token, as `[T]` or `[B, S]`, all distinct. A negative one is
             padding. One past the end raises in a list or NumPy array. In a JAX array it stores nothing, and its q is
             NaN.
-        spec, positions: As in `apply`.
+        spec, positions, norm, q_factor: As in `qkv.split`.
         k_scale, v_scale: An 8-bit cache stores `value / scale`, saturated. A number, or an array with one entry or one
             for each head.
         return_key: Also returns the rotated k, which is otherwise None.
@@ -64,16 +65,16 @@ def write(
     Returns:
         `.q`, `.k`, `.k_cache` and `.v_cache`. Donate the caches to `jit`, or each call copies them.
     """
-    rotate_rules.rotation_key(spec, False)
+    rotate_rules.rotation_key(spec, False, optional=True)
     named = qk_norm_rules.present({"v_cache": v_cache} | qkv_rules.norm_weights(norm))
     arguments.check_arrays(backend, q=q, k=k, v=v, k_cache=k_cache, **named)
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale = _scale("k_scale", k_scale, k_cache, pool)
     v_scale = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     slots = _written_slots(slots, padding_slot, pool, q, layout)
-    by = arguments.sources({"q": q, "k": k}, spec, positions, layout)
+    steps, by = arguments.attention({"q": q, "k": k}, spec, positions, norm, q_factor, layout)
     others = (k_cache, v_cache), slots, _members.weights_of_attention(norm), (None, k_scale, v_scale), by
-    members = cache_rules.members(norm, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
+    members = cache_rules.members(steps, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
     return Written(*_write((q, k, v), others, cache_layout, members, backend))
 
 

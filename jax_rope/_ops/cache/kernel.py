@@ -92,8 +92,9 @@ def _job(member: Member, x: Heads, weight: Any, scale: Any, angles: Angles, targ
             scales = [
                 tile.load_along(scale.at[block.at[-1]], 1) if scale.size > 1 else scale[0] for tile in heads.tiles
             ]
-        factor = jnp.where(rows.are_past, jnp.float32(jnp.nan), jnp.float32(1))
-        parts = steps.forward(heads, member, parts, gain, cos_sin, factor)
+        unless_past = jnp.where(rows.are_past, jnp.float32(jnp.nan), jnp.float32(1))
+        factors = [factor * unless_past for factor in heads.factors(angles, block)]
+        parts = steps.forward(heads, member, parts, gain, cos_sin, factors)
         stored = parts if scale is None else list(map(paging.divided, parts, map(paging.divisor, scales)))
 
         def store() -> None:

@@ -23,7 +23,7 @@ _Arrays = TypeVar("_Arrays")
 def rms_norm_apply(
     x: _Arrays,
     weight: Any,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     eps: float = 1e-6,
@@ -36,16 +36,19 @@ def rms_norm_apply(
 
     Args:
         weight: One `[width]` array of any float dtype for each member of `x`. None stands for no gain.
+        spec, positions: As in `apply`, or None for no rotation.
         eps: Added to the mean square.
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
         across_heads: Takes the mean over all of a token's heads, as OLMo 2 does. A weight is then `[heads * width]`.
     """
     named = arguments.members(x, backend)
     members = tuple(named.values())
-    by = arguments.sources(named, spec, positions, layout)
+    by = arguments.sources(named, spec, positions, layout, optional=True, per_head=True)
     weights = qk_norm_rules.weights_by_name(weight, len(members))
     arguments.check_arrays(backend, **qk_norm_rules.present(weights))
-    op = Finish(by.rotation, layout, Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=True))
+    op = Finish(
+        by.rotation, layout, Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=spec is not None)
+    )
     qk_norm_rules.check_weights(weights, members, layout, across_heads)
     return cast(_Arrays, _checks.repack(x, _run(members, (tuple(weights.values()), by), op, backend)))
 

@@ -17,18 +17,26 @@ from jax_rope._device.rotate import interleave
 from jax_rope._device.steps import Parts
 from jax_rope._ops.heads import config
 from jax_rope._runtime.slices import Heads
-from shared_specs._members import Member
+from shared_specs._members import Member, Window
 
 
 class Passes:
     """The jobs of one member. For the backward pass, `angles` are transposed."""
 
     def __init__(
-        self, member: Member, x: Heads, weight: Any, angles: Angles, layout: str, interpret: bool, backward: bool
+        self,
+        member: Member,
+        x: Heads,
+        weight: Any,
+        angles: Angles,
+        layout: str,
+        interpret: bool,
+        backward: bool,
+        written: Window | None = None,
     ) -> None:
         tuning = config.tuning(angles.rotation, backward)
         self._member = member
-        self._heads = heads = WholeHeads(member, x, weight, angles, layout.index("h"), tuning, interpret)
+        self._heads = heads = WholeHeads(member, x, weight, angles, layout.index("h"), tuning, interpret, written)
         self._result = (*heads.tiling.shape, heads.width), x.dtype
 
     def forward(self) -> Job:
@@ -38,7 +46,8 @@ class Passes:
             block = Block(number, heads.tiling)
             parts = heads.load(block.loader(x), heads.read)
             gain = heads.load_weight(weight, heads.read)
-            finished = steps.forward(heads, self._member, parts, gain, heads.cos_sin(angles, block))
+            by_token = heads.cos_sin(angles, block), heads.factors(angles, block)
+            finished = steps.forward(heads, self._member, parts, gain, *by_token)
             block.store(out, heads.pieces(finished, heads.written, out.dtype))
 
         return Job(body, heads.tiling.blocks, heads.operands, [self._result])
@@ -54,9 +63,9 @@ class Passes:
                 block = Block(number, cut)
                 parts = heads.load(block.loader(x), in_x) if self._member.needs_source else []
                 grads = heads.load(block.loader(grad), heads.read)
-                cos_sin = heads.cos_sin(angles, block)
+                by_token = heads.cos_sin(angles, block), heads.factors(angles, block)
                 grads, terms = steps.backward(
-                    heads, self._member, grads, parts, heads.load_weight(weight, in_x), cos_sin
+                    heads, self._member, grads, parts, heads.load_weight(weight, in_x), *by_token
                 )
                 block.store(x_grad, heads.pieces(grads, in_x, x_grad.dtype))
                 return list(map(operator.add, sums, self._counted_once(terms, block))) if partials else []

@@ -76,7 +76,7 @@ class Finish(Op):
         return labels | {"sources": given.sources.labels(dims)}, [dims] * count
 
     def sliceable(self, given: Any) -> tuple[str, ...]:
-        return ("members",) if self.layout.endswith("hd") else ()
+        return ("members",) if self.layout.endswith("hd") and not self.rotation.per_head else ()
 
     def backward(self, saved: Unfinished, results: None, grads: list[jax.Array], backend: str) -> Gradients:
         op = _FinishBackward(self.rotation, self.layout, self.member)

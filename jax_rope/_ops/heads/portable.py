@@ -23,14 +23,17 @@ def finish(
     layout: str,
     factor: Any = None,
 ) -> jax.Array:
-    """The result has the dtype of `x`, and is rounded to it once."""
+    """The result has the dtype of `x`, and is rounded to it once. `factor` multiplies that of `sources`."""
     heads = x if member.at_most_rotates else widened(x)
     if member.norm is not None:
         heads = _normalised(heads, weight, member.norm, layout)
     if member.rotates:
         heads = rotate_differentiably(heads, sources, rotation)
-    if member.has_factor:
-        heads = heads * factor.astype(heads.dtype)
+    factors = [factor, None if sources.factor is None else sources.factor[0, ..., None]] if member.has_factor else []
+    for each in factors:
+        heads = heads if each is None else heads * each.astype(heads.dtype)
+    if member.scale != 1:
+        heads = heads * member.scale
     return heads.astype(x.dtype)
 
 

@@ -43,7 +43,7 @@ def apply(
         Arrays with the structure, shapes and dtypes of `x`.
     """
     members = arguments.members(x, backend)
-    by = arguments.sources(members, spec, positions, layout, inverse)
+    by = arguments.sources(members, spec, positions, layout, inverse, per_head=True)
     return cast(_Arrays, _checks.repack(x, rotate_checked(tuple(members.values()), by, backend)))
 
 
@@ -107,7 +107,7 @@ def explain(
     Members of `x` are dispatched one by one. The answer is `"xla"` if any of them falls back.
     """
     members = arguments.members(x, backend)
-    by = arguments.sources(members, spec, positions, layout)
+    by = arguments.sources(members, spec, positions, layout, per_head=True)
     xs = list(members.values())
     op, tables = Rotate(by.rotation), Sources(tuple(map(jax.typeof, by.tables)), None)
     calls = [Unrotated((jax.typeof(member),), tables) for member in xs]

@@ -17,7 +17,10 @@ pytestmark = [pytest.mark.megatron, pytest.mark.usefixtures("one_rank")]
 LENGTH, BATCH, WIDTH = 6, 2, 16
 OPTION = "megatron.core.transformer.transformer_config.TransformerConfig.fused_single_qkv_rope"
 NORMED = {"qk_layernorm": True, "normalization": "RMSNorm", "layernorm_epsilon": 0.1}
-each_variant = pytest.mark.parametrize("settings", [{}, NORMED], ids=["plain", "normed"])
+GATED = {"attention_output_gate": True}
+each_variant = pytest.mark.parametrize(
+    "settings", [{}, NORMED, GATED, GATED | NORMED], ids=["plain", "normed", "gated", "gated and normed"]
+)
 
 
 def build(**settings):
@@ -62,7 +65,7 @@ def compare(layer, freqs):
     return spy.rotations(launches)
 
 
-@pytest.mark.at_most(2)
+@pytest.mark.at_most(4)
 @each_variant
 @pytest.mark.parametrize("shape", [{}, {"width": 8}, {"batch": BATCH}], ids=["whole", "partial", "mrope"])
 def test_one_launch_each_way(settings, shape):
@@ -72,6 +75,22 @@ def test_one_launch_each_way(settings, shape):
 @each_variant
 def test_q_and_k_with_angles_of_their_own(settings):
     assert len(compare(build(**settings), (angles(), angles(seed=3)))) == 4
+
+
+def test_a_config_may_ask_for_a_gate_and_the_option_only_under_the_patch():
+    with patch(backend="torch"):
+        assert build(**GATED, fused_single_qkv_rope=True).config.fused_single_qkv_rope
+    with pytest.raises(ValueError, match="does not support gated attention"):
+        build(**GATED, fused_single_qkv_rope=True)
+
+
+@pytest.mark.parametrize("change", ["no rotation", "own cut"])
+def test_a_gated_layer_that_cannot_fuse_runs_unfused(change):
+    layer = build(**GATED, **NORMED, no_rope_freq=[1] if change == "no rotation" else None)
+    if change == "own cut":
+        stock = layer.get_query_key_value_tensors
+        layer.get_query_key_value_tensors = lambda *args, **kwargs: [2 * each for each in stock(*args, **kwargs)]
+    assert len(compare(layer, angles())) == (0 if change == "no rotation" else 4)
 
 
 def test_a_zero_centred_weight_which_only_transformer_engines_norm_has():
@@ -84,8 +103,9 @@ def test_a_zero_centred_weight_which_only_transformer_engines_norm_has():
 
 
 @pytest.mark.exhaustive
-def test_the_normed_layer_compiles_around_the_kernel():
-    layer, freqs = build(**NORMED), angles()
+@pytest.mark.parametrize("gate", [{}, GATED], ids=["plain", "gated"])
+def test_the_normed_layer_compiles_around_the_kernel(gate):
+    layer, freqs = build(**NORMED, **gate), angles()
     wanted = step(layer, freqs, fused=False)
     torch.compiler.reset()
     with patch(backend="triton"), spy.launches() as launches, torch.compiler.set_stance("default"):

@@ -78,6 +78,8 @@ def check_rotations(config, source=None):
             layer_type = config.layer_types[module.layer_idx]
         spec = RopeSpec.from_hf(source or saved(config), layer_type=layer_type)
         assert source or spec == RopeSpec.from_hf(config, layer_type=layer_type)
+        if getattr(module, "layer_idx", None) is not None:
+            assert spec == RopeSpec.from_hf(source or config, layer=module.layer_idx)
         layout = "thd" if x.ndim == 3 else "bhsd" if x.shape[2] == positions.shape[-1] else "bshd"
         where = positions[:, None] if spec.axes and layout != "thd" and positions.ndim == 2 else positions
         ours = reference.apply(x.numpy(), spec.at_length(positions.max() + 1), where, layout=layout)
@@ -95,6 +97,74 @@ def test_at_least_40_model_types():
 @pytest.mark.parametrize("model_type", TYPES)
 def test_rotates_as_the_model_does(model_type):
     check_rotations(sweep.tiny_config(CONFIG_MAPPING[model_type]))
+
+
+# Each has layers of several kinds, and these settings change which are which.
+PATTERNED = {
+    "llama4_text": {"no_rope_layer_interval": 3},
+    "smollm3": {"no_rope_layers": [0, 1, 1] * 3},
+    "cohere2": {"sliding_window_pattern": 2},
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 9},
+    "qwen3_next": {"full_attention_interval": 3},
+    "qwen3_5_text": {"full_attention_interval": 2},
+    "lfm2": {"full_attn_idxs": [2, 3]},
+    "gemma3_text": {"sliding_window_pattern": 4},
+    "gemma3n_text": {},
+    "gemma4_text": {},
+    "olmo3": {},
+    "modernbert": {"global_attn_every_n_layers": 2},
+    "mimo_v2_flash": {},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "deepseek_v4": {"compress_ratios": [0, 4, 128] * 3},
+}
+
+
+def _of_layers(config):
+    """By transformers' own reading of the config, and the conditions in each model's attention layer."""
+    for at in range(config.num_hidden_layers):
+        kind = config.layer_types[at] if getattr(config, "layer_types", None) else None
+        if hasattr(config, "no_rope_layers"):
+            yield RopeSpec.from_hf(config) if config.no_rope_layers[at] else None
+        elif config.model_type in ("cohere2", "exaone4"):
+            yield RopeSpec.from_hf(config) if kind == "sliding_attention" or not config.sliding_window else None
+        elif config.model_type == "deepseek_v4":
+            yield RopeSpec.from_hf(config, layer_type="main" if kind == "sliding_attention" else "compress")
+        elif kind in ("linear_attention", "conv") or at in getattr(config, "cross_attention_layers", ()):
+            yield None
+        else:
+            yield RopeSpec.from_hf(config, layer_type=kind)
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+@pytest.mark.parametrize("model_type", PATTERNED)
+def test_each_layer_by_its_number_whether_the_file_lists_them_or_not(model_type, is_default):
+    file = {"num_hidden_layers": 9} | ({} if is_default else PATTERNED[model_type])
+    config = CONFIG_MAPPING[model_type](**copy.deepcopy(file))
+    if model_type == "olmo3":
+        config.rope_parameters["full_attention"]["rope_theta"] = 7e4  # Its two default rules are alike.
+    lists = ("layer_types", "no_rope_layers", "cross_attention_layers", "per_layer_config", "sliding_window_pattern")
+    unlisted = {key: value for key, value in saved(config).items() if key not in lists} | file
+    for source in (config, saved(config), unlisted):
+        assert [RopeSpec.from_hf(source, layer=at) for at in range(9)] == list(_of_layers(config))
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "smollm3", "cohere2", "exaone4", "qwen3_next", "lfm2"])
+def test_the_layers_without_a_spec_are_those_that_do_not_rotate(model_type):
+    config = sweep.tiny_config(CONFIG_MAPPING[model_type])
+    rotating = {module.layer_idx for module, *_ in rotations(config)[1]}
+    assert rotating == {at for at in range(config.num_hidden_layers) if RopeSpec.from_hf(config, layer=at)}
+
+
+def test_no_layer_of_nemotron_h_has_a_spec():
+    assert RopeSpec.from_hf(CONFIG_MAPPING["nemotron_h"](), layer=1) is None
+
+
+def test_deepseek_v41_rotates_as_v4_does_with_ratios_of_its_own():
+    rules = {"rope_scaling": YARN | {"rope_type": "yarn"}, "compress_rope_theta": 4e4, "qk_rope_head_dim": 64}
+    text = rules | {"model_type": "deepseek_v41_text", "head_dim": 512, "compress_ratios": [0, 1, 2]}
+    file = {"model_type": "deepseek_v41", "text_config": text, "vision_config": {"rope_theta": 100.0}}
+    v4 = CONFIG_MAPPING["deepseek_v4"](**copy.deepcopy(rules), num_hidden_layers=3, compress_ratios=[0, 4, 128])
+    assert [RopeSpec.from_hf(file, layer=at) for at in range(3)] == list(_of_layers(v4))
 
 
 def _longrope(pairs, **others):

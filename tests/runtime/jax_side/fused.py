@@ -65,6 +65,30 @@ def _qkv_across(packed, weight, positions, backend):
     return list(jax_rope.qkv.split(packed, SPEC, positions, heads=2, kv_heads=1, norm=norm, backend=backend))
 
 
+def _qkv_gated(packed, weight, positions, backend):
+    groups = packed.shape[-1] // 256
+    options = {
+        "heads": groups,
+        "kv_heads": groups,
+        "gate": "per_head",
+        "order": "grouped",
+        "q_factor": positions % 7 / 4,
+    }
+    norm = QkNorm(weight, None, values=True)
+    return list(jax_rope.qkv.split(packed, SPEC, positions, norm=norm, backend=backend, **options))
+
+
+def _qkv_unrotated(packed, weight, positions, backend):
+    groups = packed.shape[-1] // 256
+    options = {"heads": 3 * groups, "kv_heads": groups, "k_is_v": True, "order": "grouped", "q_factor": 0.5}
+    return list(jax_rope.qkv.split(packed, None, norm=QkNorm(None, weight), backend=backend, **options))
+
+
+def _tables_by_head(x, angles, positions, backend):
+    tables = Tables.from_angles(jax.lax.stop_gradient(angles), rotary_dim=64, per_head=True)
+    return [jax_rope.apply(x, tables, backend=backend) + angles]
+
+
 def _project(x, weight, positions, backend):
     query = jax_rope.mla.project_q(
         x, weight, SPEC, positions, heads=len(weight) // 96, quantize="both", backend=backend
@@ -102,6 +126,9 @@ OPERATIONS = {
     "qkv": Operation(_qkv, ((4, 64, 512),) * 2, (P("data", "context", "tensor"),) * 2),
     "qkv with a norm and tables": Operation(_qkv_norm, ((4, 64, 512), (64,)), (P("data", "context", "tensor"), P())),
     "qkv across heads": Operation(_qkv_across, ((4, 64, 256), (128,)), (_ALL_TOKENS, P()), _ALL_TOKENS),
+    "qkv with gates": Operation(_qkv_gated, ((4, 64, 512), (64,)), (P("data", "context", "tensor"), P())),
+    "qkv without a rotation": Operation(_qkv_unrotated, ((4, 64, 512), (64,)), (P("data", "context", "tensor"), P())),
+    "tables by head": Operation(_tables_by_head, ((4, 64, 6, 64),) * 2, (SHARDED, SHARDED)),
     "project": Operation(_project, ((4, 64, 16), (6 * 96, 16)), (TOKENS, P("tensor"))),
     "quantize": Operation(_quantize, ((4, 64, 6, 32),) * 2, (SHARDED, SHARDED)),
     "hyper_connect": Operation(_hyper_connect, *_STREAMS),

@@ -160,6 +160,7 @@ def kernels_seen_by_a_hook(capability):
     names = set()
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: names.add(fn.name)
     _kernels_of([call for part in sanitize.PARTS.values() for call, _ in part], capability, 5, skipped=names)
+    _kernels_of([launches.mhc("coefficients", 4, 4096)], capability, 8192, skipped=names)  # Few tokens skip a kernel.
     positions_kernels(capability)
     return sorted(names)
 

@@ -51,6 +51,23 @@ def _qkv_across(packed, weight, positions, backend):
     return list(torch_rope.qkv.split(packed, SPEC, positions, heads=4, kv_heads=2, norm=norm, backend=backend))
 
 
+def _qkv_gated(packed, weight, positions, backend):
+    options = {"heads": 2, "kv_heads": 2, "gate": "per_head", "order": "grouped", "q_factor": positions / 8}
+    norm = QkNorm(weight, None, values=True)
+    return list(torch_rope.qkv.split(packed, SPEC, positions, norm=norm, backend=backend, **options))
+
+
+def _qkv_unrotated(packed, weight, positions, backend):
+    options = {"heads": 6, "kv_heads": 2, "k_is_v": True, "order": "grouped", "q_factor": 0.5}
+    return list(torch_rope.qkv.split(packed, None, norm=QkNorm(weight, None), backend=backend, **options))
+
+
+def _tables_by_head(x, angles, positions, backend):
+    return [
+        torch_rope.apply(x, Tables.from_angles(angles.detach(), rotary_dim=64, per_head=True), backend=backend) + angles
+    ]
+
+
 def _qkv_project(x, weight, positions, backend):
     options = {"heads": 2, "kv_heads": 2, "order": "grouped", "bias": weight[:, 0], "backend": backend}
     return list(torch_rope.qkv.project(x, weight, SPEC, positions, norm=QkNorm(None, None), **options))
@@ -113,6 +130,9 @@ OPERATIONS = {
     "qkv": Operation(_qkv, (_PACKED, _PACKED), (_BOTH, _BOTH)),
     "qkv with a norm and tables": Operation(_qkv_norm, (_PACKED, (32,)), (_BOTH, [_R, _R])),
     "qkv across heads": Operation(_qkv_across, (_PACKED, (128,)), (_TOKENS, [_R, _R])),
+    "qkv with gates": Operation(_qkv_gated, (_PACKED, (32,)), (_BOTH, [_R, _R])),
+    "qkv without a rotation": Operation(_qkv_unrotated, (_PACKED, (32,)), (_BOTH, [_R, _R])),
+    "tables by head": Operation(_tables_by_head, (_HEADS, _HEADS), (_BOTH, _BOTH)),
     "qkv projection": Operation(_qkv_project, ((2, None, 64), (384, 64)), *_PRODUCT[1:]),
     "qkv projection by three": Operation(_qkv_project_three, ((2, None, 64), (128, 64)), *_PRODUCT[1:]),
     "qkv join": Operation(_join, (_HEADS, (64,)), ([Shard(0), Shard(2)], [_R, _R])),

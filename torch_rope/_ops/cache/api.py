@@ -32,10 +32,11 @@ def write(
     k_cache: torch.Tensor,
     v_cache: torch.Tensor | None,
     slots: Any,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     norm: QkNorm | None = None,
+    q_factor: Any = None,
     k_scale: _Scale = None,
     v_scale: _Scale = None,
     return_key: bool = False,
@@ -53,7 +54,7 @@ def write(
             `cache_layout="hnd"`, with any strides. With `v_cache=None`, a row holds the key and then the value.
         slots: `page * page_size + offset` for each token, as `[T]` or `[B, S]`, all distinct. A negative one is
             padding. One past the end raises in a list or NumPy array. In a tensor it stores nothing, and its q is NaN.
-        spec, positions: As in `apply`.
+        spec, positions, norm, q_factor: As in `qkv.split`.
         k_scale, v_scale: An 8-bit cache stores `value / scale`, saturated. A number, or a tensor with one entry or one
             for each head.
         return_key: Also returns the rotated k, which is otherwise None.
@@ -63,7 +64,7 @@ def write(
     Returns:
         `.q` and `.k`, and the caches that were passed as `.k_cache` and `.v_cache`.
     """
-    key = rotate_rules.rotation_key(spec, False)
+    key = rotate_rules.rotation_key(spec, False, optional=True)
     optional = {"v_cache": v_cache} | qkv_rules.norm_weights(norm)
     arguments.check_tensors(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present(optional))
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
@@ -71,10 +72,10 @@ def write(
     v_scale, v_number = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     padding_slot = cache_rules.check_padding_slot(padding_slot)
     slots = _written_slots(slots, padding_slot, k_cache, pool, q, layout)
-    sources = arguments.sources({"q": q, "k": k}, spec, positions, layout)
+    steps, sources = arguments.attention({"q": q, "k": k}, spec, positions, norm, q_factor, layout, {"q": q})
     weights = _members.weights_of_attention(norm)
     given = Unwritten(k_cache, v_cache, q, k, v, slots, weights, (None, k_scale, v_scale), sources)
-    members = cache_rules.members(norm, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
+    members = cache_rules.members(steps, flag("return_key", return_key), k.shape[-1] if v_cache is None else None)
     op = Write(key, layout, members, cache_layout, (1.0, k_number, v_number), padding_slot, flag("inplace", inplace))
     outs = entry.run(op, given, backend)
     outs = (q, k) if inplace else outs

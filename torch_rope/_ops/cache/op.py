@@ -21,6 +21,7 @@ from torch_rope._runtime.op import Labels, Op, Tensors, flatten
 from torch_rope._runtime.sources import Sources
 
 _ALIASES = {"weight[0]": "norm.q_weight", "weight[1]": "norm.k_weight", "scale[1]": "k_scale", "scale[2]": "v_scale"}
+_ALIASES |= {"factor": "q_factor"}
 _MLA_ALIASES = {"k_cache": "cache", "k": "k_rope", "v": "latent", "weight[2]": "weight"}
 _MLA_ALIASES |= {"scale[1]": "scale", "scale[2]": "scale"}
 

@@ -24,7 +24,7 @@ _Tensors = TypeVar("_Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 def rms_norm_apply(
     x: _Tensors,
     weight: torch.Tensor | Sequence[torch.Tensor | None] | None,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     eps: float = 1e-6,
@@ -37,17 +37,18 @@ def rms_norm_apply(
 
     Args:
         weight: One `[width]` tensor of any float dtype for each member of `x`. None stands for no gain.
+        spec, positions: As in `apply`, or None for no rotation.
         eps: Added to the mean square.
         zero_centered: Multiplies by `1 + weight`, as Gemma does.
         across_heads: Takes the mean over all of a token's heads, as OLMo 2 does. A weight is then `[heads * width]`.
     """
-    key = rotate_rules.rotation_key(spec, False)
+    key = rotate_rules.rotation_key(spec, False, optional=True, per_head=True)
     named = arguments.members(x)
     xs = [*named.values()]
     sources = arguments.sources(named, spec, positions, layout)
     weights = qk_norm_rules.weights_by_name(weight, len(xs))
     arguments.check_tensors(x=xs[0], **qk_norm_rules.present(weights))
-    member = Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=True)
+    member = Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=spec is not None)
     qk_norm_rules.check_weights(weights, xs, layout, across_heads)
     calls = [Unfinished(xs, [*weights.values()], sources)]
     if sharding.among(flatten(calls)):  # Each member may be split in its own way.

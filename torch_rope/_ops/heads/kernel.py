@@ -9,6 +9,7 @@ import triton.language as tl
 
 from shared_specs import _members
 from shared_specs._members import Members
+from shared_specs._ops import packing as packing_rules
 from shared_specs._rotation import Rotation
 from torch_rope._device import angles, indexing, parts, reduce, steps, tiling
 from torch_rope._device.angles import Angles
@@ -55,8 +56,9 @@ def _forward_block(
     TILE: tl.constexpr = BLOCKS.tiles[MEMBER]
     head, live = indexing.block_heads(block, at, TILE)
     x = parts.load(indexing.read(source, at, head, TILE), live, TURN.reads_adjacent, TILE, TURN)
-    cos_sin = angles.per_head(by, at, TURN)  # Before the weight, so that a table's load overlaps that of x.
-    x = steps.forward(x, parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN), cos_sin, None, TILE, TURN)
+    cos_sin = angles.per_head(by, at, TURN, head, live)  # Before the weight, so that a table's load overlaps that of x.
+    factor = angles.factor(by, at, TILE)[:, None, None]
+    x = steps.forward(x, parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN), cos_sin, factor, TILE, TURN)
     parts.store(indexing.written(target, at, head, TILE), live, x, TURN.writes_adjacent, TILE, TURN)
 
 
@@ -140,7 +142,8 @@ def _backward_blocks(
         if TILE.member.needs_source:
             x = parts.load(indexing.read(source, at, head, TILE), live, TURN.writes_adjacent, TILE, TURN)
         grad = parts.load(indexing.heads(grads, at, head), live, TURN.reads_adjacent, TILE, TURN)
-        grad, terms = steps.backward(grad, x, gain, angles.per_head(by, at, TURN), None, TILE, TURN)
+        cos_sin, factor = angles.per_head(by, at, TURN, head, live), angles.factor(by, at, TILE)[:, None, None]
+        grad, terms = steps.backward(grad, x, gain, cos_sin, factor, TILE, TURN)
         parts.store(indexing.written(target, at, head, TILE), live, grad, TURN.writes_adjacent, TILE, TURN)
         if partials is not None:
             sums = steps.plus(sums, terms)
@@ -177,13 +180,31 @@ def forward(plan: Plan, members: Members, given: Any, outs: Tensors, rotation: R
 def backward(
     plan: Plan, members: Members, given: Any, x_grad: Any, weight_grads: Tensors, rotation: Rotation, layout: str
 ) -> None:
-    """Each program sums its own share of a weight's gradient into a row of `partials`, so no order is left open."""
+    """A member that shares its heads with an earlier one gets a gradient of its own, which is then added."""
     x_grads = _located(members, x_grad, layout)
+    sharing = [at for at in range(len(members)) if packing_rules.shares_heads(members, at)]
+    for at in sharing:
+        x_grads[at] = Located(plan.scratch(*given.grad[at].shape, dtype=x_grad.dtype))
+    _backward(plan, members, given, x_grads, weight_grads, rotation, layout)
+    for at in sharing:
+        plan.call(torch.Tensor.add_, packing.view(members[at], x_grad, layout), x_grads[at].tensor)
+
+
+def _backward(
+    plan: Plan,
+    members: Members,
+    given: Any,
+    x_grads: Sequence[Located],
+    weight_grads: Tensors,
+    rotation: Rotation,
+    layout: str,
+) -> None:
+    """Each program sums its own share of a weight's gradient into a row of `partials`, so no order is left open."""
     if _members.at_most_rotate(members):
         grads = _located(members, given.grad, layout)
         rotate_kernel.launch_members(plan, members, grads, x_grads, given.sources, rotation, layout)
         return
-    xs = _located(members, given.x, layout)
+    xs = _located(members, given.grad if given.x is None else given.x, layout)
     xs = [Located(grad) if x.tensor is None else x for x, grad in zip(xs, given.grad, strict=True)]  # never read
     walk = indexing.Walk(xs[0].tensor, layout)
     tuning = config.backward(_members.across_heads(members))
@@ -210,7 +231,7 @@ def backward(
 def _located(members: Members, x: torch.Tensor | Tensors, layout: str) -> list[Located]:
     """From the packed tensor, or from one for each member."""
     if isinstance(x, torch.Tensor):
-        return [Located(packing.as_heads(x, member.width, layout), member.window) for member in members]
+        return [Located(packing.as_heads(x, member.unit, layout), member.window) for member in members]
     return [Located(each) for each in x]
 
 

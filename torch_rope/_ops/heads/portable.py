@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from shared_specs import _layouts
 from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._qk_norm import Options
@@ -21,17 +22,22 @@ def finish(
     layout: str,
     factor: torch.Tensor | float = 1.0,
 ) -> list[torch.Tensor]:
-    """Each result has the dtype of its `x`, and is rounded to it once."""
+    """Each result has the dtype of its `x`, and is rounded to it once. `factor` multiplies that of `sources`."""
     heads = [x if member.at_most_rotates else widened(x) for member, x in zip(members, xs, strict=True)]
     for at, member in enumerate(members):
         if member.norm is not None:
             heads[at] = _normalised(heads[at], weights[at], member.norm, layout)
     rotating = [at for at, member in enumerate(members) if member.rotates]
-    for at, rotated in zip(rotating, rotate([heads[at] for at in rotating], sources, key, layout), strict=True):
-        heads[at] = rotated
+    rotated = rotate([heads[at] for at in rotating], sources, key, layout) if rotating else []
+    for at, head in zip(rotating, rotated, strict=True):
+        heads[at] = head
+    if sources.factor is not None:
+        factor = factor * _layouts.align_positions(widened(sources.factor), layout, False)[0, ..., None]
     for at, member in enumerate(members):
         if member.has_factor:
             heads[at] = heads[at] * factor
+        if member.scale != 1:
+            heads[at] = heads[at] * member.scale
     return [head.to(x.dtype) for head, x in zip(heads, xs, strict=True)]
 
 

@@ -45,7 +45,7 @@ def join(
     given = Streams(streams, [_members.weights_of_attention(each) for each in norm], sources)
     if sharding.among(flatten(given)):  # A rank's share of the joined tokens is not its share of each stream.
         return join_rules.in_steps(found, rms_norm_apply, _concatenate, layout, backend=backend)
-    op = Join(layout, tuple(keys), tuple([_members.of_attention(each) for each in norm]))
+    op = Join(layout, tuple(keys), tuple([_members.of_attention(each, rotates=True) for each in norm]))
     q, k, v = entry.run(op, given, backend)
     return q, k, v
 

@@ -1,11 +1,13 @@
 """`qkv.split` and `qkv.project`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shared_specs import _members
+from shared_specs._members import Members, Window
+from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
@@ -13,101 +15,142 @@ from shared_specs._qk_norm import QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from torch_rope._ops.heads.op import Unfinished
+from torch_rope._ops.heads.packing import with_copies
 from torch_rope._ops.qkv.op.project import Factors, Project
 from torch_rope._ops.qkv.op.split import Split
 from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.op import flatten, is_tracked
 from torch_rope._runtime.repeats import repeatable
+from torch_rope._runtime.sources import Sources
 
 
 @repeatable
 def split(
     packed: torch.Tensor,
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     heads: int,
     kv_heads: int,
+    head_dim: int | None = None,
+    v_dim: int | None = None,
+    gate: str | None = None,
+    k_is_v: bool = False,
     norm: QkNorm | None = None,
+    q_factor: Any = None,
     order: str = "blocked",
     layout: str = "bshd",
     backend: str = "auto",
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """Cuts a packed projection into q, k and v, and normalises and rotates q and k, in one pass.
 
     The backward pass is one pass too, which writes the whole gradient of `packed`.
 
     Args:
         packed: In `layout` without its heads, such as `[batch, sequence, (heads + 2 * kv_heads) * width]`.
-        spec, positions: As in `apply`.
+        spec, positions: As in `apply`, or None for no rotation.
         heads, kv_heads: How many heads of q, and of k or v, `packed` holds.
+        head_dim, v_dim: The width of a head of q and k, which is otherwise inferred, and that of v if it differs.
+        gate: `"per_head"` if a gate follows each query, or `"per_group"` if a group's gates follow all its queries.
+        k_is_v: `packed` has no values, and v is k as it is before its own steps.
         norm: Applied to q and k before they rotate.
+        q_factor: Multiplies q after it rotates: a number, or an entry for each token. It has no gradient.
         order: `"blocked"` is all queries, all keys, then all values. `"grouped"` is Megatron's: for each key head,
             its queries, its key and its value.
 
     Returns:
-        q, k and v in `layout`. v is a view of `packed`.
+        q, k and v in `layout`, and then any gate. Those that take no step are views of `packed`, where they can be.
     """
-    key = rotate_rules.rotation_key(spec, False)
+    key = rotate_rules.rotation_key(spec, False, optional=True)
     arguments.check_tensors(packed=packed, **qk_norm_rules.present(qkv_rules.norm_weights(norm)))
-    packing = qkv_rules.check_packed(packed, spec.rotary_dim, heads, kv_heads, order, layout)
+    sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
+    packing = qkv_rules.check_packed(packed, spec, sizes, layout)
     rotated = qkv_rules.check_members(packed, packing, norm, layout)
-    sources = arguments.sources(rotated, spec, positions, layout, near={"packed": packed})
-    members = packing.members(norm)
-    splits_heads = order == "grouped" and not _members.across_heads(members)
-    if splits_heads:
-        sharding.require_whole_blocks("packed", packed, [packed.ndim - 1], packing.channels)
-    packed = packed if packed.stride(-1) == 1 else packed.contiguous()  # Attention needs v's channels side by side.
-    given = Unfinished(packed, _members.weights_of_attention(norm), sources)
-    q, k, v = _members.in_order(members, entry.run(Split(key, layout, members, splits_heads), given, backend))
-    return q, k, v
+    steps, sources = arguments.attention(rotated, spec, positions, norm, q_factor, layout, {"packed": packed})
+    return _split([packed], packing.sources(steps, 1), order == "grouped", norm, sources, key, layout, backend)
+
+
+def _split(
+    products: Sequence[torch.Tensor],
+    held: Sequence[tuple[list[int], Members]],
+    is_grouped: bool,
+    norm: QkNorm | None,
+    sources: Sources,
+    key: str,
+    layout: str,
+    backend: str,
+) -> tuple[torch.Tensor, ...]:
+    """`held` is what `Packing.sources` gives for the products."""
+    found: dict[int, torch.Tensor] = {}
+    for packed, (which, members) in zip(products, held, strict=True):
+        members, window = with_copies(members, is_grouped), cast(Window, members[0].window)
+        splits_heads = (is_grouped or (len(held) > 1 and window.size == 1)) and not _members.across_heads(members)
+        if splits_heads:
+            sharding.require_whole_blocks("packed", packed, [packed.ndim - 1], window.total * members[0].unit)
+        packed = packed if packed.stride(-1) == 1 else packed.contiguous()  # Attention needs v's channels side by side.
+        given = Unfinished(packed, _members.weights_of(which, norm), sources)
+        outs = _members.in_order(members, entry.run(Split(key, layout, members, splits_heads), given, backend))
+        found.update(zip(which, outs, strict=True))
+    return tuple([found[at] for at in range(len(found))])
 
 
 @repeatable
 def project(
     x: torch.Tensor,
     weight: torch.Tensor | Sequence[torch.Tensor],
-    spec: RopeSpec | Tables,
+    spec: RopeSpec | Tables | None,
     positions: Any = None,
     *,
     heads: int,
     kv_heads: int,
+    head_dim: int | None = None,
+    v_dim: int | None = None,
+    gate: str | None = None,
+    k_is_v: bool = False,
     bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
     norm: QkNorm | None = None,
+    q_factor: Any = None,
     order: str = "blocked",
     layout: str = "bshd",
     backend: str = "auto",
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """`split` of `x @ weight.T + bias`, with the norm and the rotation in the product's own kernel.
 
     `"auto"` takes the framework's product and then `split` wherever those are faster, as for few tokens.
+    With `v_dim`, `gate` or `k_is_v`, every backend takes those two.
 
     Args:
         x: In `layout` without its heads, such as `[batch, sequence, K]`.
         weight: `[(heads + 2 * kv_heads) * width, K]` with its heads in `order`, or a tuple of the three for q, k and v.
+            That of q then holds any gates, and with `k_is_v` there is none for v.
         bias: Likewise, or None. Weights and biases have the dtype of `x`.
             Autocast treats all three as it does in `F.linear`.
     """
-    weights, biases = qkv_rules.factors_by_name(weight, bias)
+    weights, biases = qkv_rules.factors_by_name(weight, bias, k_is_v)
     arguments.check_tensors(x=x, **weights, **qk_norm_rules.present(biases | qkv_rules.norm_weights(norm)))
     x = arguments.as_for_linear(x)
     weights, biases = [{name: arguments.as_for_linear(each[name]) for name in each} for each in (weights, biases)]
-    key = rotate_rules.rotation_key(spec, False)
-    product, packing = qkv_rules.check_factors(x, weights, biases, spec.rotary_dim, heads, kv_heads, order, layout)
+    key = rotate_rules.rotation_key(spec, False, optional=True)
+    sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
+    product, packing = qkv_rules.check_factors(x, weights, biases, spec, sizes, layout)
     rotated = qkv_rules.check_members(product, packing, norm, layout)
-    sources = arguments.sources(rotated, spec, positions, layout, near={"x": x})
+    steps, sources = arguments.attention(rotated, spec, positions, norm, q_factor, layout, {"x": x})
     matrices = [*weights.values()]
+    if not packing.is_plain:
+        products = [torch.nn.functional.linear(x, *each) for each in zip(matrices, biases.values(), strict=True)]
+        held = packing.sources(steps, len(matrices))
+        return _split(products, held, order == "grouped", norm, sources, key, layout, backend)
     gains = _members.weights_of_attention(norm)
     given = Factors(x, matrices, _all_or_none([*biases.values()], matrices), gains, sources)
 
     is_packed = len(weights) == 1
-    members = packing.members(norm) if is_packed else qkv_rules.unpacked_members(packing.members(norm))
+    members = with_copies(packing.members(steps), order == "grouped")
+    members = members if is_packed else packing_rules.unpacked_members(members)
     splits_heads = (order == "grouped" or not is_packed) and not _members.across_heads(members)
     for name, each in weights.items() if splits_heads else ():
         sharding.require_whole_blocks(name, each, [0], packing.channels if is_packed else packing.width)
     keeps = any(member.needs_source for member in members) and is_tracked(flatten(given))
-    q, k, v = entry.run(Project(key, layout, members, splits_heads, keeps), given, backend)[:3]
-    return q, k, v
+    return tuple(entry.run(Project(key, layout, members, splits_heads, keeps), given, backend)[:3])
 
 
 def _all_or_none(biases: Sequence[torch.Tensor | None], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

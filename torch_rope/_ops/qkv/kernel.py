@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
-from shared_specs._ops import qkv as qkv_rules
+from shared_specs._ops import packing as packing_rules
 from shared_specs._rotation import Rotation
 from torch_rope._device import angles, columns, gemm, indexing, intrinsics, steps, tiling
 from torch_rope._device.angles import Angles, Turn
@@ -86,7 +86,7 @@ def _through_steps(
     value: tl.tensor,
     member: tl.tensor,
     place: tl.tuple,
-    cos_sin: tl.tuple,
+    by_token: tl.tuple,
     given: tl.tuple,
     AT: tl.constexpr,
     HEADS: tl.constexpr,
@@ -96,6 +96,7 @@ def _through_steps(
     TURN: tl.constexpr = HEADS.turn
     _, raws, _, gains = given
     row, column = place
+    cos_sin, factor = by_token
     if member >= BRANCH.first and member < BRANCH.end:
         gain: tl.tuple = []
         if gains[BRANCH.first] is not None:  # It arrives while the rest goes on.
@@ -103,19 +104,19 @@ def _through_steps(
             gain = [tl.load(channels).to(tl.float32)[None, :]]
         if raws[BRANCH.first] is not None:
             _store(_choose(raws, member, BRANCH.first, BRANCH.end), row, column, value)
-        value = steps.forward([value], gain, cos_sin, None, TILE, TURN)[0]
+        value = steps.forward([value], gain, cos_sin, factor, TILE, TURN)[0]
     return value
 
 
 @triton.jit
 def _finish(
-    value: tl.tensor, head: tl.tensor, row: tl.tensor, cos_sin: tl.tuple, given: tl.tuple, HEADS: tl.constexpr
+    value: tl.tensor, head: tl.tensor, row: tl.tensor, by_token: tl.tuple, given: tl.tuple, HEADS: tl.constexpr
 ) -> None:
     """`head` is the number of the first head of `value`, among the product's."""
     if value.shape[1] > HEADS.width:
         left, right = columns.halves(value)
-        _finish(left, head, row, cos_sin, given, HEADS)
-        _finish(right, head + left.shape[1] // HEADS.width, row, cos_sin, given, HEADS)
+        _finish(left, head, row, by_token, given, HEADS)
+        _finish(right, head + left.shape[1] // HEADS.width, row, by_token, given, HEADS)
     else:
         outs, _, biases, _ = given
         member, own, bias_length = _owner(head, HEADS)
@@ -124,7 +125,7 @@ def _finish(
             bias = tl.load(_choose(biases, member, 0, len(biases)) + channel, channel < bias_length, other=0)
             value += bias.to(tl.float32)[None, :]
         for at in tl.static_range(len(HEADS.branches)):
-            value = _through_steps(value, member, (row, own * HEADS.width), cos_sin, given, at, HEADS)
+            value = _through_steps(value, member, (row, own * HEADS.width), by_token, given, at, HEADS)
         _store(_choose(outs, member, 0, len(outs)), row, own * HEADS.width, value)
 
 
@@ -135,8 +136,13 @@ def _epilogue(
     TURN: tl.constexpr = HEADS.turn
     given, by, length, inner_size = arguments
     outer, inner, live = indexing.locate(first, length, inner_size, tile.shape[0])
-    cos_sin = angles.per_token(by, Tokens(outer.to(tl.int64), inner.to(tl.int64), live), TURN)
-    _finish(tile, column * (tile.shape[1] // HEADS.width), first, cos_sin, given, HEADS)
+    tokens = Tokens(outer.to(tl.int64), inner.to(tl.int64), live)
+    cos_sin = angles.per_token(by, tokens, TURN) if TURN.pairs > 0 else ()
+    factor: tl.tensor = ()
+    if len(HEADS.branches) > 0:
+        QUERY: tl.constexpr = HEADS.branches[0].tile
+        factor = angles.factor(by, tokens, QUERY)[:, None]
+    _finish(tile, column * (tile.shape[1] // HEADS.width), first, (cos_sin, factor), given, HEADS)
 
 
 @triton.jit(do_not_specialize=["length", "inner_size"])
@@ -178,7 +184,7 @@ def launch(
         return
     if len(given.weight) > 1:
         counts = [triton.cdiv(len(each), _TILE.columns) * _TILE.columns // width for each in given.weight]
-        members = qkv_rules.packed_members(members, counts, width)
+        members = packing_rules.packed_members(members, counts, width)
 
     def stored(out: torch.Tensor) -> Described:
         rows = out.movedim(layout.index("h"), -2).view(len(x), -1)

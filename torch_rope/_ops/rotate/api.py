@@ -46,7 +46,7 @@ def apply(
     Returns:
         Tensors with the structure, shapes and dtypes of `x`.
     """
-    key, xs = rotate_rules.rotation_key(spec, inverse), arguments.members(x)
+    key, xs = rotate_rules.rotation_key(spec, inverse, per_head=True), arguments.members(x)
     given = Rotated([*xs.values()], arguments.sources(xs, spec, positions, layout))
     op = (RotateInPlace if flag("inplace", inplace) else Rotate)(key, layout)
     outs = entry.run(op, given, backend)
@@ -112,7 +112,7 @@ def explain(
     x: Any, spec: RopeSpec | Tables, positions: Any = None, *, layout: str = "bshd", backend: str = "auto"
 ) -> Explanation:
     """The `.backend` that `apply` would use, and the `.reason`. Launches nothing."""
-    key, xs = rotate_rules.rotation_key(spec, False), arguments.members(x)
+    key, xs = rotate_rules.rotation_key(spec, False, per_head=True), arguments.members(x)
     given = Rotated([*xs.values()], arguments.checked_sources(xs, spec, positions, layout, xs, "positions"))
     named = choice("backend", backend, backends.BACKENDS) == backends.KERNEL
     obstacle = backends.device_obstacle(given.x[0].device, named) or Rotate(key, layout).obstacle(given)

@@ -63,7 +63,7 @@ def _rotate_block(
     if TILE.kept > 0:
         kept = indexing.load(source, live, TILE.kept_start, TILE.kept, TILE.block_kept)
     if TILE.member.rotates:
-        rotated = rotate.rotate_pairs(u, v, angles.per_head(by, at, TURN))
+        rotated = rotate.rotate_pairs(u, v, angles.per_head(by, at, TURN, head, live))
         if INPLACE:
             tl.debug_barrier()  # A channel may be written by another thread than the one that reads it.
         rotate.store_pairs(target, live, TILE.start, rotated, TURN.writes_adjacent, TILE.merges_halves, TURN)

@@ -7,7 +7,7 @@ import torch
 
 from shared_specs import _layouts
 from shared_specs._backends import Obstacle
-from shared_specs._rotation import decode
+from shared_specs._rotation import decode, key_is_per_head
 from torch_rope._ops.rotate import portable
 from torch_rope._runtime import compat, dispatch, mutation, operators
 from torch_rope._runtime.launch import Plan
@@ -48,7 +48,7 @@ class Rotate(Op[Rotated]):
     layout: str
 
     def labels(self, given: Rotated) -> Labels:
-        dims = _layouts.labels(self.layout).replace("h", "*")
+        dims = _layouts.labels(self.layout).replace("h", "h" if key_is_per_head(self.key) else "*")
         return {"x": dims, "sources": given.sources.labels(self.layout, self.key)}, [dims] * len(given.x)
 
     def portable(self, given: Rotated) -> Tensors:

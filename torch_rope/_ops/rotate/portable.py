@@ -35,7 +35,7 @@ def _entries(
     table: torch.Tensor, rows: torch.Tensor | None, constants: torch.Tensor, rotation: Rotation, layout: str
 ) -> _Entries:
     if rows is None:
-        by_axis = _layouts.align_positions(table, layout, bool(rotation.axes), trailing=1)
+        by_axis = _layouts.align_table(table, layout, bool(rotation.axes), rotation.per_head)
     else:
         if table.requires_grad and table.itemsize < 4:  # A row's gradient must not be summed in 16 bits.
             table = table.float()

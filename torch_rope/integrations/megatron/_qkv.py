@@ -4,6 +4,7 @@ The attention layer calls one of two fused functions, and tells neither of them 
 `_can_fuse_qk_norm_rope` sees the layer, so the patch has that method decide for both.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -17,11 +18,12 @@ from torch_rope import QkNorm, Tables, qkv
 from torch_rope._runtime import compat
 from torch_rope.integrations import _norms
 from torch_rope.integrations._stock import Stock
+from torch_rope.integrations.megatron import _gated
 from torch_rope.integrations.megatron._route import parts, warn
 
 _PLAIN, _NORMED, _GATE = "apply_fused_qkv_rotary_pos_emb", "fused_qkv_qknorm_rope", "_can_fuse_qk_norm_rope"
 _ABSENT = object()
-_Split = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_Split = tuple[torch.Tensor, ...]
 
 
 class _NormStock(Stock):
@@ -50,6 +52,7 @@ class Option:
     def __init__(self, attention: ModuleType) -> None:
         self.attention = attention
         self.gate = getattr(attention.Attention, _GATE)
+        self.takes_output_gates = _gated.is_possible(attention)
         self.functions: dict[str, Any] = {name: getattr(attention, name, None) for name in (_PLAIN, _NORMED)}
         self.skipped = {
             name: parts(sys.modules[function.__module__], "^_?FusedQKV|^_freqs_2d") if function else Stock()
@@ -70,7 +73,7 @@ def reroute(option: Option, changes: Changes, backend: str) -> dict[str, Stock]:
     attention = option.attention
 
     def plain(mixed_qkv: torch.Tensor, q_freqs: torch.Tensor, k_freqs: torch.Tensor, widths: list[int]) -> _Split:
-        return _split(mixed_qkv, q_freqs, k_freqs, widths[0] // widths[1], None, backend)
+        return _split(mixed_qkv, q_freqs, k_freqs, widths[0] // widths[1], None, backend=backend)
 
     def normed(
         mixed_qkv: torch.Tensor,
@@ -83,7 +86,7 @@ def reroute(option: Option, changes: Changes, backend: str) -> dict[str, Stock]:
         zero_centered_gamma: bool = False,
     ) -> _Split:
         norm = QkNorm(q_weight, k_weight, eps=eps, zero_centered=zero_centered_gamma)
-        return _split(mixed_qkv, q_freqs, k_freqs, num_query_heads_per_group, norm, backend)
+        return _split(mixed_qkv, q_freqs, k_freqs, num_query_heads_per_group, norm, backend=backend)
 
     def can_fuse(layer: Any) -> bool:
         """Megatron asks at every call. To a no, it would raise an error that gives no reason."""
@@ -108,6 +111,8 @@ def reroute(option: Option, changes: Changes, backend: str) -> dict[str, Stock]:
     changes.set(attention, _NORMED, option.guarded(_NORMED, normed))
     changes.set(attention, "HAVE_FUSED_QKV_ROPE", False)  # True would let a layer without norms pass unasked.
     changes.set(attention.Attention, _GATE, can_fuse)
+    if option.takes_output_gates:
+        _gated.reroute(attention, changes, functools.partial(_split, backend=backend))
     return {f"{attention.__name__}.{name}": stock for name, stock in option.skipped.items()}
 
 
@@ -130,18 +135,25 @@ def _unfusable(layer: Any) -> str | None:
 
 
 def _split(
-    mixed: torch.Tensor, q_freqs: torch.Tensor, k_freqs: Any, queries: int, norm: QkNorm | None, backend: str
+    mixed: torch.Tensor,
+    q_freqs: torch.Tensor,
+    k_freqs: Any,
+    queries: int,
+    norm: QkNorm | None,
+    gate: str | None = None,
+    *,
+    backend: str,
 ) -> _Split:
     """`mixed` is `[tokens, batch, groups, channels]`, and a group has `queries` heads of q."""
     length, _, groups, _ = mixed.shape
     heads: dict[str, Any] = {"heads": groups * queries, "kv_heads": groups, "order": "grouped", "layout": "sbhd"}
 
     def by(freqs: torch.Tensor) -> _Split:
-        return qkv.split(mixed.flatten(2), _tables(freqs, length), norm=norm, backend=backend, **heads)
+        return qkv.split(mixed.flatten(2), _tables(freqs, length), norm=norm, gate=gate, backend=backend, **heads)
 
-    q, k, v = by(q_freqs)
+    q, k, *others = by(q_freqs)
     # No model of Megatron's gives k angles of its own, so that case may take a second pass.
-    return q, (k if k_freqs is None or k_freqs is q_freqs else by(k_freqs)[1]), v
+    return q, (k if k_freqs is None or k_freqs is q_freqs else by(k_freqs)[1]), *others
 
 
 def _tables(freqs: torch.Tensor, length: int) -> Tables:

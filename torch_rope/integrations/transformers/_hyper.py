@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from shared_specs._ops import mhc as mhc_rules
 from torch_rope._runtime import compat
 from torch_rope.integrations import _norms
 from torch_rope.integrations._stock import Stock
@@ -129,6 +128,7 @@ def _stand_in(layer: Any, cls: type, names: Sequence[str], results: int | None) 
         connection.input_norm = _bare(module.input_norm, type(module.input_norm))
         connection.hc_sinkhorn_iters, connection.hc_eps = 2, 0.03
         setattr(connection.input_norm, _streams.eps_name(module.input_norm), 0.2 + index)
-        weight, bias = mhc_rules.parameter_shapes(module.hc_mult, _WIDTH)
-        connection.fn, connection.scale, connection.base = _noise(*weight), _noise(3), _noise(*bias)
+        logits = module.hc_mult * (module.hc_mult + 2)
+        connection.fn = _noise(logits, module.hc_mult * _WIDTH)
+        connection.scale, connection.base = _noise(3), _noise(logits)
     return small

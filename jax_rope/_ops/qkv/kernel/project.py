@@ -37,7 +37,8 @@ def project(
             for column, value in zip(columns, values, strict=True):
                 tile.store(outs[len(members) + kept.index(part.weight)], column, value)
         gain = None if gains[at] is None else [tile.fragment.load_along(gains[at], 2).astype(jnp.float32)] * len(values)
-        values = steps.forward(tile, member, values, gain, angles)
+        factors = [angles.factor([tile.tokens], tile.fragment)] * len(values) if member.has_factor else None
+        values = steps.forward(tile, member, values, gain, angles, factors)
         for head, value in zip(tile.heads, values, strict=True):
             tile.store(outs[at], head * width, value)
 

@@ -1,4 +1,7 @@
-"""The split of a packed QKV, and its backward pass. Arrays end in `[groups, a group's heads, width]`."""
+"""The split of a packed QKV, and its backward pass. Arrays end in `[groups, a group's heads, width]`.
+
+A packed array whose windows count channels has heads of one channel.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +18,9 @@ from jax_rope._ops.rotate.op import head_obstacle
 from jax_rope._runtime import dispatch
 from jax_rope._runtime.op import Gradients, Labels, Op
 from jax_rope._runtime.sources import Sources
-from shared_specs import _members
 from shared_specs._backends import Obstacle
 from shared_specs._members import Members
+from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._rotation import Rotation
 
@@ -30,7 +33,7 @@ class Packed(NamedTuple):
 
 class _WithGradients(NamedTuple):
     grads: tuple[jax.Array, ...]
-    packed: Any  # None if no member does more than rotate
+    packed: Any  # None if no member needs it
     weights: tuple[jax.Array | None, ...]
     sources: Sources
 
@@ -41,7 +44,8 @@ def counts(members: Sequence[Any]) -> list[int]:
 
 
 def cut(members: Members, packed: jax.Array) -> Sequence[jax.Array]:
-    return jax.lax.split(packed, counts(members), packed.ndim - 2)
+    groups = jax.lax.collapse(packed, packed.ndim - 2)
+    return packing_rules.cut(members, groups, lambda x, sizes: jax.lax.split(x, sizes, x.ndim - 1))
 
 
 def as_heads(grouped: jax.Array) -> jax.Array:
@@ -56,8 +60,11 @@ class Split(Op):
 
     @property
     def saves(self) -> tuple[str, ...]:
-        is_linear = _members.at_most_rotate(self.members) and not self.rotation.tables
-        return ("weights", "sources") if is_linear else Packed._fields
+        return Packed._fields if self._needs_source or self.rotation.tables else ("weights", "sources")
+
+    @property
+    def _needs_source(self) -> bool:
+        return any(member.needs_source for member in self.members)
 
     def portable(self, given: Packed) -> list[jax.Array]:
         return [
@@ -72,9 +79,11 @@ class Split(Op):
         return kernel.forward(self.members, given.packed, given.weights, angles, self.layout, interpret)
 
     def obstacle(self, given: Any) -> Obstacle | None:
-        width: Any = self.members[0].width
-        shapes = [(count, width) for count in counts(self.members)]
-        return head_obstacle(width, self.rotation) or qk_norm_rules.obstacle(self.members, shapes, "hd")
+        members: Any = self.members
+        # Adjacent pairs must lie on whole words, so an odd width of any member counts.
+        found = [head_obstacle(member.width, self.rotation) for member in members]
+        shapes = [(member.window.size, member.width) for member in members]
+        return next(filter(None, found), None) or qk_norm_rules.obstacle(self.members, shapes, "hd")
 
     def labels(self, given: Any) -> Labels:
         dims = self.layout.replace("d", "..")
@@ -83,7 +92,7 @@ class Split(Op):
         return labels | {"sources": given.sources.labels(dims)}, each_member
 
     def backward(self, saved: Packed, results: None, grads: list[jax.Array], backend: str) -> Gradients:
-        packed = None if _members.at_most_rotate(self.members) else saved.packed
+        packed = saved.packed if self._needs_source else None
         given = _WithGradients(tuple(grads), packed, saved.weights, saved.sources)
         packed, weights = dispatch.bind(_SplitBackward(self.rotation, self.layout, self.members), given, backend)
         return {"packed": packed, "weights": narrowed(weights, saved.weights)}
@@ -97,7 +106,9 @@ class _SplitBackward(Split):
             return Split.portable(self, Packed(packed, weights, given.sources))
 
         # A split that saved no array is linear, and any of that shape will do.
-        packed = jnp.concatenate(given.grads, -2) if given.packed is None else given.packed
+        first: Any = self.members[0]
+        shape = *given.grads[0].shape[:-2], first.window.total, first.unit
+        packed = jnp.broadcast_to(given.grads[0][..., :1, :1], shape) if given.packed is None else given.packed
         return jax.vjp(forward, packed, jax.tree.map(widened, given.weights))[1](list(given.grads))
 
     def kernel(self, given: Any, interpret: bool) -> Any:

@@ -64,7 +64,7 @@ def _write_block(
     divisor = paging.divisor(scale, head, TILE.heads)
     gain = parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN, BLOCKS.tokens)
     cos_sin = angles.per_head(by, at, TURN)
-    factor = tl.where(is_past, float("nan"), 1.0)[:, None, None]
+    factor = tl.where(is_past, float("nan"), angles.factor(by, at, TILE))[:, None, None]
     x = steps.forward(x, gain, cos_sin, factor, TILE, TURN)
     if TILE.member.is_returned:
         if INPLACE:

@@ -14,7 +14,7 @@ from torch_rope._ops.mhc.op.block import Close, Closing, Open
 from torch_rope._ops.mhc.op.mixing import Combine, Mixed
 from torch_rope._ops.mhc.op.seam import Advance, Enter, Seam
 from torch_rope._runtime import arguments, backends, compat, entry
-from torch_rope._runtime.repeats import repeatable
+from torch_rope._runtime.repeats import note_unused, repeatable
 
 for _kind in (_mhc.Carry, _mhc.ShiftedCarry):
     compat.name_for_export(_kind, f"rope_kernels.{_kind.__name__}")
@@ -81,6 +81,8 @@ def advance(
     _mhc.key(spec)
     _check_carry(carry, spec, branch=branch, weight=weight, alpha=alpha, bias=bias, gain=gain)
     gather = carry.h_pre if spec.shifted else None
+    if gather is None:
+        note_unused(carry.h_pre)
     given = Seam(carry.streams, weight, alpha, bias, gain, gather, carry.h_res, carry.h_post, branch)
     return _across(Advance, given, spec, eps, backend)
 
@@ -89,6 +91,7 @@ def advance(
 def leave(carry: AnyCarry, branch: torch.Tensor, *, backend: str = "auto") -> torch.Tensor:
     """The streams after the layer whose output is `branch`."""
     _check_carry(carry, None, branch=branch)
+    note_unused(carry.h_pre)
     return entry.run(Combine(), Mixed(carry.streams, carry.h_res, carry.h_post, branch), backend)[0]
 
 

@@ -10,6 +10,7 @@ import torch
 from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
 from shared_specs._ops import gemm as gemm_rules
+from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._rotation import decode
 from torch_rope._ops.heads import packing
@@ -89,7 +90,9 @@ class Project(OnHeads[Factors]):
             split = Split(self.key, self.layout, members, self.splits_heads)
             return _members.in_order(members, dispatch.run(split, Unfinished(x, given.gain, given.sources), backend))
         xs = _members.with_steps(members, x)
-        if _members.at_most_rotate(members):
+        if not xs:
+            outs: Tensors = []
+        elif _members.at_most_rotate(members):
             outs = dispatch.run(Rotate(self.key, self.layout), Rotated(xs, given.sources), backend)
         else:
             op = Finish(self.key, self.layout, _members.with_steps(members, members))
@@ -121,7 +124,7 @@ class Project(OnHeads[Factors]):
             return self
         width: Any = self.members[0].width
         counts = [int(compat.constant(weight.shape[0])) // width for weight in given.weight]
-        return OnHeads(self.key, self.layout, qkv_rules.packed_members(self.members, counts, width))
+        return OnHeads(self.key, self.layout, packing_rules.packed_members(self.members, counts, width))
 
     def backward(self, back: Backward[Factors]) -> Gradients:
         given, raw = back.saved, self._by_member(back.residuals)

@@ -28,6 +28,10 @@ class Split(Finish):
         operands = {"x": dims.replace("h", "")[:-1] + heads, "sources": given.sources.labels(self.layout, self.key)}
         return operands, [dims.replace("h", heads)] * len(self.members)
 
+    def uses_kernel(self, given: Unfinished, backend: str) -> bool:
+        """Views need none."""
+        return any(member.has_steps for member in self.members) and super().uses_kernel(given, backend)
+
     def portable(self, given: Unfinished) -> Tensors:
         outs = super().portable(given._replace(x=packing.cut(self.members, given.x, self.layout)))
         return *_members.with_steps(self.members, outs), *_members.without_steps(self.members, outs)
