@@ -30,6 +30,7 @@ class Model:
     members: tuple[tuple[int, int], ...]  # heads and width: of q, and of the two parts of a row of the cache
     cache: torch.dtype = torch.bfloat16
     spec: RopeSpec = RopeSpec(128, 1e6)  # noqa: RUF009
+    normalises_v: bool = False
 
     @property
     def is_latent(self) -> bool:
@@ -52,6 +53,7 @@ MODELS = {
     "Qwen3-8B": Model(4096, ((32, 128), (8, 128), (8, 128))),
     "Qwen3-32B": Model(5120, ((64, 128), (8, 128), (8, 128))),
     "Qwen3-30B-A3B, fp8": Model(2048, ((32, 128), (4, 128), (4, 128)), torch.float8_e4m3fn),
+    "Gemma 4": Model(5376, ((32, 256), (16, 256), (16, 256)), spec=RopeSpec(256), normalises_v=True),
     "DeepSeek-V3": Model(
         1536, ((128, 192), (1, 512), (1, 64)), spec=RopeSpec(64, pairing="adjacent", placement="trailing")
     ),
@@ -63,8 +65,9 @@ def _ours(package: Any, backend: str, model: Model, packed: Any, cache: Any, *re
     xs, by = model.cut(packed), (slots, model.spec, positions)
     if model.is_latent:
         return package.cache.write_mla(*xs, cache, *by, weight=gains[1], backend=backend)
-    options = {"norm": QkNorm(*gains), "k_scale": model.scale, "v_scale": model.scale, "backend": backend}
-    return package.cache.write(*xs, cache, None, *by, **options)[::2]
+    options = {"k_scale": model.scale, "v_scale": model.scale, "backend": backend}
+    norm = QkNorm(*gains, values=model.normalises_v)
+    return package.cache.write(*xs, cache, None, *by, norm=norm, **options)[::2]
 
 
 def _plain(xp: Any, model: Model, packed: Any, positions: Any, table: Any, *gains: Any) -> tuple[Any, ...]:
@@ -75,6 +78,7 @@ def _plain(xp: Any, model: Model, packed: Any, positions: Any, table: Any, *gain
     if model.is_latent:
         q, second = rotate([q, second])
         return q, first, second
+    second = peers.rms_norm(second, 1, xp) if model.normalises_v else second
     return *rotate([peers.rms_norm(q, gains[0], xp), first]), second
 
 

@@ -9,6 +9,7 @@ from benchmarks import (
     attention,
     contenders,
     diffusion,
+    front_ends,
     layers,
     mhc,
     mla,
@@ -102,6 +103,9 @@ SUITE = (
         for name, norm, targets in (("rotation", False, (2.3, 2.55)), ("QK-norm and rotation", True, (2.95, 3.25)))
         for order in ("blocked", "grouped")
     ),
+    Benchmark("Front ends", "Qwen3.5", partial(front_ends.split, "Qwen3.5", TOKENS, (3.75, 4.9))),
+    Benchmark("Front ends", "Gemma 4", partial(front_ends.split, "Gemma 4", TOKENS, (2.75, 2.9))),
+    Benchmark("Front ends", "tables for each head, forward", partial(front_ends.by_head, TOKENS, 1.08)),
     *(
         Benchmark("Other QK-norms", name, partial(qkv.norm, TOKENS, *options))
         for name, options in {
@@ -154,6 +158,10 @@ SUITE = (
         Benchmark("Prefill", f"{framework}, {name}", partial(serving.prefill, framework, name, 8192, target))
         for framework, target in (("torch", 1.06), ("JAX", 1.12))
         for name in _QWEN
+    ),
+    *(
+        Benchmark("Prefill", f"{framework}, Gemma 4", partial(serving.prefill, framework, "Gemma 4", 8192, 1.08))
+        for framework in ("torch", "JAX")
     ),
     Benchmark("Caches of all layers", "JAX, 32 layers of 134 MB", layers.caches, partial(timer.wall_times, burst=5)),
     Benchmark("Host time of a write", "Qwen3-8B, 16 tokens", partial(serving.eager, 16, 1.5), timer.wall_times),

@@ -9,7 +9,7 @@ from shared_specs import QkNorm, RopeSpec, Tables, mrope_axes, reference
 from shared_specs._layouts import LAYOUTS
 from tests.backends import DTYPES, assert_near, backends, frameworks, kernels, largest, noise
 from tests.covering import covering
-from tests.machine import GPU
+from tests.machine import DEVICE, GPU
 
 SPECS = {
     "whole": RopeSpec(16),
@@ -280,3 +280,40 @@ def test_a_factor_has_no_gradient(backend):
     arrays, grads = [noise(1, 3, 24), noise(3)], [noise(1, 3, 1, 8)] * 3
     with pytest.raises((ValueError, TypeError, NotImplementedError), match="q_factor has no gradient"):
         backend.outputs_and_gradients(split, list(map(backend.array, arrays)), list(map(backend.array, grads)))
+
+
+@pytest.mark.flax
+@frameworks
+@pytest.mark.parametrize("packing", ["gate and k is v", "gate and wide v"])
+def test_the_module_takes_the_keywords_and_a_norm_without_weights(backend, packing):
+    sizes, x, factor = {"heads": 4, "kv_heads": 2, "head_dim": 16, **PACKINGS[packing]}, noise(2, 3, 8), noise(3)
+    options = sizes | {"qk_norm": True, "gains": False, "values": True}
+    if backend.name == "torch":
+        module = backend.package.nn.QkvProjection(8, None, device=DEVICE, **options)
+    else:
+        from flax import nnx
+
+        module = backend.package.nnx.QkvProjection(8, None, rngs=nnx.Rngs(0), **options)
+    assert module.q_weight is module.k_weight is None
+    weight, norm = backend.numpy(module.weight[...]), QkNorm(None, None, values=True)
+    wanted = reference.qkv.project(x.astype(float), weight, None, norm=norm, q_factor=factor, **sizes)
+    for out, want in zip(module(backend.array(x), q_factor=backend.array(factor)), wanted, strict=True):
+        assert_near(backend.numpy(out), want, "float32", (4e-3 if GPU else 1e-5) * largest(want))
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("packing", ["plain", "gate and wide v"])
+@pytest.mark.parametrize("separate", [False, True])
+def test_jax_reads_the_weights_of_flax(packing, separate):
+    import jax_rope
+
+    call = Call(PACKINGS[packing], NORMS["values"])
+    x, keywords = noise(*call.tokens, 8), call.keywords(np.asarray, call.gains)
+    widths = [16, 16, call.packing.get("v_dim", 16)]
+    kernels = [
+        noise(8, rows // width, width, seed=at) for at, (rows, width) in enumerate(zip(call.rows, widths, strict=True))
+    ]
+    whole = np.concatenate([each.reshape(8, -1) for each in kernels], 1)
+    found = jax_rope.qkv.project(x, tuple(kernels) if separate else whole.reshape(8, -1, 4), backend="xla", **keywords)
+    for out, want in zip(found, reference.qkv.project(x, whole.T, **keywords), strict=True):
+        assert_near(np.asarray(out), want, "float32", (4e-3 if GPU else 1e-5) * largest(want))

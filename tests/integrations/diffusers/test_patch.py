@@ -53,7 +53,9 @@ def test_outputs_and_gradients_match(family, backend):
         assert_same(results(model, inputs), stock_results(family))
     streams = sum(1 + (getattr(attn, "add_q_proj", None) is not None) for attn in layers) * (backend == "triton")
     assert layers
-    assert spy.rotations(launches) == ["rope_rms_norm"] * streams + ["rope_rms_norm_backward"] * streams
+    # LTX-2's two layers for text do not rotate, and the two between its streams launch twice. Audio's output is unused.
+    backward = 4 * (backend == "triton") if family.startswith("ltx2") else streams
+    assert spy.rotations(launches) == ["rope_rms_norm"] * streams + ["rope_rms_norm_backward"] * backward
     with torch.inference_mode():  # On a GPU, a second launch takes a shorter way.
         assert_same({"output": output(model, inputs)}, {"output": stock_results(family)["output"]})
 
@@ -194,7 +196,9 @@ def test_an_ip_adapter_loads_after_the_patch():
     check_feature("flux", load, False, run)
 
 
-@pytest.mark.parametrize("family", ["flux", "flux2", "qwen", "wan", "hunyuan_video", "hunyuan_video15", "z_image"])
+@pytest.mark.parametrize(
+    "family", ["flux", "flux2", "qwen", "wan", "hunyuan_video", "hunyuan_video15", "z_image", "ltx2"]
+)
 @both_backends
 def test_compiled_blocks_have_no_graph_break(family, backend):
     model, inputs = build(family)

@@ -22,6 +22,7 @@ PLACES = [
     ("wan", f"{_MODELS}wan.dispatch_attention_fn", True),
     ("wan", f"{_MODELS}wan._get_qkv_projections", True),
     ("wan", f"{_MODELS}wan.WanAttnProcessor.__call__", False),
+    ("ltx2", f"{_MODELS}ltx2.apply_interleaved_rotary_emb", False),
     ("wan", "torch.nn.RMSNorm.forward", False),
     ("wan", "torch.nn.functional.rms_norm", False),
     ("flux", f"{_MODELS}flux._get_projections", True),

@@ -14,6 +14,16 @@ _WAN = {**_HEADS, "in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim"
 _WAN["rope_max_seq_len"] = 16
 _HUNYUAN = {**_HEADS, "in_channels": 4, "out_channels": 4, "num_layers": 1, "num_refiner_layers": 1}
 _HUNYUAN |= {"text_embed_dim": 8, "rope_axes_dim": (4, 6, 6)}
+_LTX2 = {
+    **_HEADS,
+    "in_channels": 4,
+    "out_channels": 4,
+    "audio_in_channels": 4,
+    "audio_out_channels": 4,
+    "num_layers": 1,
+}
+_LTX2 |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 8, "caption_channels": 8}
+_LTX2 |= {"cross_attention_dim": 2 * WIDTH, "audio_cross_attention_dim": 16}
 
 
 def _mask(length=TEXT):
@@ -37,6 +47,15 @@ def _flux2():
 
 def _video(**others):
     return _common(4, 2, 4, 4) | others
+
+
+def _ltx2(**others):
+    audio = {
+        "audio_hidden_states": torch.randn(BATCH, 5, 4),
+        "audio_encoder_hidden_states": torch.randn(BATCH, TEXT, 8),
+    }
+    sizes = {"num_frames": 1, "height": 2, "width": 3, "audio_num_frames": 5}
+    return _common(IMAGE, 4) | audio | sizes | {"encoder_attention_mask": _mask().float()} | others
 
 
 def _z_image():
@@ -116,6 +135,16 @@ FAMILIES = {
         _HUNYUAN | {"num_single_layers": 1, "rope_axes_dim": (8, 8)},
         lambda: _common(4, 2, 3) | {"encoder_attention_mask": _mask()},
     ),
+    "ltx2": ("LTX2VideoTransformer3DModel", _LTX2, _ltx2),
+    "ltx2_split": (
+        "LTX2VideoTransformer3DModel",
+        _LTX2 | {"rope_type": "split", "gated_attn": True, "perturbed_attn": True},
+        lambda: _ltx2(
+            spatio_temporal_guidance_blocks=[0],
+            perturbation_mask=torch.tensor([1.0, 0.25]),
+            video_self_attention_mask=(torch.rand(BATCH, IMAGE, IMAGE) < 0.7).float(),
+        ),
+    ),
     "z_image": (
         "ZImageTransformer2DModel",
         {"in_channels": 4, "dim": 2 * WIDTH, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2}
@@ -123,7 +152,7 @@ FAMILIES = {
         _z_image,
     ),
 }
-MAIN = ("flux", "flux2", "qwen", "wan", "hunyuan_video", "z_image")
+MAIN = ("flux", "flux2", "qwen", "wan", "hunyuan_video", "z_image", "ltx2")
 
 
 def build(family, device=DEVICE):

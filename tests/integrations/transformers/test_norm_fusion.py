@@ -87,6 +87,22 @@ def test_logits_and_every_gradient_and_undo(model, kernels):
     assert kernels() == [FUSED] * 2 + [FUSED_BACKWARD] * 2
 
 
+@pytest.mark.diffusers
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_layers_that_stay_on_their_device_are_fused_under_a_device_map(qwen, kernels, tmp_path, patched_first):
+    import accelerate
+
+    wanted, here = qwen(IDS).logits, 0 if DEVICE == "cuda" else "cpu"
+    places = dict.fromkeys(["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.1"], here)
+    if patched_first:
+        patch(qwen, backend="triton")
+    accelerate.dispatch_model(qwen, places | {"model.layers.0": "disk"}, main_device=here, offload_dir=tmp_path)
+    if not patched_first:
+        patch(qwen, backend="triton")
+    torch.testing.assert_close(qwen(IDS).logits, wanted)
+    assert kernels()[-1:] == [FUSED]
+
+
 def test_a_loaded_checkpoint_generates_the_same_tokens(qwen, kernels, tmp_path):
     qwen.save_pretrained(tmp_path)
     loaded = Qwen3ForCausalLM.from_pretrained(tmp_path).to(DEVICE)

@@ -11,7 +11,7 @@ from diffusers.models import embeddings
 
 from shared_specs._stock import call_method
 from torch_rope.integrations._stock import Stock
-from torch_rope.integrations.diffusers import _processors
+from torch_rope.integrations.diffusers import _ltx2, _processors
 from torch_rope.integrations.diffusers._processors import Processor
 
 # By their names inside `diffusers.models`, so that no family is imported for nothing.
@@ -32,8 +32,11 @@ _FAMILIES: dict[str, type[Processor]] = {
     "transformers.transformer_hunyuanimage.HunyuanImageAttnProcessor": _processors.Hunyuan,
     "transformers.transformer_hunyuan_video15.HunyuanVideo15AttnProcessor2_0": _processors.Hunyuan15,
     "transformers.transformer_z_image.ZSingleStreamAttnProcessor": _processors.ZImage,
+    "transformers.transformer_ltx2.LTX2AudioVideoAttnProcessor": _ltx2.Ltx2,
+    "transformers.transformer_ltx2.LTX2PerturbedAttnProcessor": _ltx2.Ltx2Perturbed,
     "controlnets.controlnet_z_image.ZSingleStreamAttnProcessor": _processors.ZImage,
 }
+_ROTATIONS = "apply_rotary_emb", "apply_rotary_emb_qwen", "apply_interleaved_rotary_emb", "apply_split_rotary_emb"
 
 
 def replacement(attn: Any, backend: str) -> type | str:
@@ -91,7 +94,7 @@ class _CurrentCall:
 def _subclass(stock: type, backend: str) -> type:
     """The backend belongs to the class, because diffusers' loaders make a processor anew from its class alone."""
     family: Any = _family(stock)
-    skipped = Stock().watch(stock, "__call__", "apply_rotary_emb", "apply_rotary_emb_qwen")
+    skipped = Stock().watch(stock, "__call__", *_ROTATIONS)
     if issubclass(family, _processors.Hunyuan):  # These import the function at each call.
         skipped.watch(embeddings, "apply_rotary_emb")
 

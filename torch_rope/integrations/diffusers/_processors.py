@@ -57,7 +57,7 @@ class Processor:
     ) -> tuple[Tensor, Tensor]:
         out = self._two_streams((text, image), tables, (_norm(attn, _TEXT), _norm(attn, _MAIN)), mask)
         of_text, of_image = out.split([text[0].shape[1], image[0].shape[1]], 1)
-        return _output(attn, of_image), attn.to_add_out(of_text.contiguous())
+        return project_output(attn, of_image), attn.to_add_out(of_text.contiguous())
 
 
 def _has_text_weights(attn: Any) -> bool:
@@ -88,7 +88,7 @@ def _project_text(attn: Any, x: Tensor) -> _Tensors:
     return _heads([attn.add_q_proj(x), attn.add_k_proj(x), attn.add_v_proj(x)], _width(attn))
 
 
-def _output(attn: Any, x: Tensor) -> Tensor:
+def project_output(attn: Any, x: Tensor) -> Tensor:
     """The projection and the dropout."""
     x = attn.to_out[0](x.contiguous())
     return attn.to_out[1](x) if len(attn.to_out) > 1 else x
@@ -121,7 +121,7 @@ class Flux(Processor):
         heads = _heads(parts[:3], _width(attn))
         if text is None:
             out = self._one_stream(heads, _tables(cos_sin, x), _norm(attn, _MAIN), mask)
-            return _output(attn, out) if self.projects_one_stream else out
+            return project_output(attn, out) if self.projects_one_stream else out
         tables = _tables(cos_sin, x, slice(text.shape[1])), _tables(cos_sin, x, slice(text.shape[1], None))
         return self._text_then_image(attn, _heads(parts[3:], _width(attn)), heads, tables, mask)
 
@@ -193,7 +193,7 @@ class Wan(Processor):
         # The tables hold each value twice, and these are the copies that Wan reads.
         tables = Tables(cos[..., 0::2], sin[..., 1::2], rotary_dim=width, pairing="adjacent")
         heads = _heads(self.host._get_qkv_projections(attn, x, None), width)
-        return _output(attn, self._one_stream(heads, tables, _norm(attn, _MAIN, across_heads=True), mask))
+        return project_output(attn, self._one_stream(heads, tables, _norm(attn, _MAIN, across_heads=True), mask))
 
 
 class Hunyuan(Processor):
@@ -222,7 +222,7 @@ class Hunyuan(Processor):
             out = self._one_stream(_project(attn, torch.cat([x, text], 1)), tables, _norm(attn, _MAIN), mask)
         x, text = out.split(lengths, 1)
         return (
-            x if attn.to_out is None else _output(attn, x),
+            x if attn.to_out is None else project_output(attn, x),
             text if attn.to_add_out is None else attn.to_add_out(text.contiguous()),
         )
 
@@ -254,4 +254,4 @@ class ZImage(Processor):
         if mask is not None and mask.ndim == 2:
             mask = mask[:, None, None]
         heads = _project(attn, x)
-        return _output(attn, self._one_stream(heads, Tables.from_complex(freqs_cis), _norm(attn, _MAIN), mask))
+        return project_output(attn, self._one_stream(heads, Tables.from_complex(freqs_cis), _norm(attn, _MAIN), mask))

@@ -12,23 +12,11 @@ from typing import Any
 from shared_specs._changes import Changes
 from shared_specs._stock import is_defined_as
 from torch_rope import QkNorm
+from torch_rope.integrations._overlay import Overlaid
 
 _METHOD, _CUT = "forward_pre_attn_and_core_attn", "get_query_key_value_tensors"
 _OWN = ["megatron.core.transformer.attention.*"]
 _NOT_FOR_TRAINING = ("inference_context", "inference_params", "packed_seq_params")
-
-
-class _Overlaid:
-    """An object, seen with some other attributes. The object itself is shared, and so must not change."""
-
-    def __init__(self, original: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
 
 
 def is_possible(attention: ModuleType) -> bool:
@@ -58,10 +46,10 @@ def reroute(attention: ModuleType, changes: Changes, split: Callable[..., Any]) 
         given = dict(zip(names, args, strict=False)) | kwargs
         freqs = given.get("rotary_pos_emb")
         freqs = freqs if isinstance(freqs, tuple) else (freqs, freqs)
-        overlay: dict[str, Any] = {"config": _Overlaid(config, fused_single_qkv_rope=False)}
+        overlay: dict[str, Any] = {"config": Overlaid(config, fused_single_qkv_rope=False)}
         if _is_plain_call(layer, given, freqs) and layer._can_fuse_qk_norm_rope():
             overlay[_CUT], given["rotary_pos_emb"] = functools.partial(cut, layer, freqs), (None, None)
-        return method(_Overlaid(layer, **overlay), **given)
+        return method(Overlaid(layer, **overlay), **given)
 
     changes.set(attention.Attention, _METHOD, forward)
 

@@ -1,18 +1,24 @@
-"""Qwen3.5's mRoPE, and its attention, which rotates the leading channels with no split and no concatenation."""
+"""Qwen3.5's mRoPE, and its attention, which normalises and rotates in one pass, and reads q between its gates."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import spmd_types as spmd
 import torch
 from torchtitan.distributed.local_compile import local_compile
-from torchtitan.models.qwen3_5.model import Qwen35Attention
+from torchtitan.models.qwen3_5.model import OffsetRMSNorm, Qwen35Attention
 from torchtitan.models.qwen3_5.rope import MRoPE
 
-from torch_rope import Tables
+from shared_specs._stock import call_method
+from torch_rope import Tables, rms_norm_apply
+from torch_rope.integrations import _norms
+from torch_rope.integrations._overlay import Overlaid
 from torch_rope.integrations.torchtitan._rotary import OnKernel, cos_sin_tables, rotary_obstacle
 from torch_rope.integrations.torchtitan._stock import Stock, can_run
 
 _LAYER = Stock().watch(Qwen35Attention, "_partial_rope")
+_FORWARD = Stock().watch(Qwen35Attention, "forward")
+_NORMS = (_norms.kind(OffsetRMSNorm, Stock()),)
 
 
 class KernelMRoPE(OnKernel, MRoPE):
@@ -32,8 +38,33 @@ class KernelQwen35Attention(Qwen35Attention):
     class Config(Qwen35Attention.Config):
         pass
 
+    def forward(self, x_TD: torch.Tensor, attention_metadata: Any, positions: Any = None) -> torch.Tensor:
+        layer: Any = self
+        if not (self._obstacle(x_TD) or self._norm_obstacle()):  # Otherwise, the rotation may still take the kernel.
+            layer = Overlaid(self, q_norm=_unchanged, k_norm=_unchanged, _partial_rope=self._normalise_and_rotate)
+        return call_method(Qwen35Attention, "forward", layer, x_TD, attention_metadata, positions)
+
+    def _obstacle(self, x: torch.Tensor) -> str | None:
+        return _LAYER.replaced() or rotary_obstacle(self.rope, x, self.rotary_dim, KernelMRoPE)
+
+    def _norm_obstacle(self) -> str | None:
+        if "_partial_rope" in self.__dict__ or type(self)._partial_rope is not _OUR_ROTATION:
+            return "other code has replaced _partial_rope"
+        return _FORWARD.replaced() or _norms.obstacle(self, ("q_norm", "k_norm"), _NORMS)
+
+    @local_compile("partial_rope", batch_invariant=True)
+    def _normalise_and_rotate(self, q: torch.Tensor, k: torch.Tensor, positions: Any) -> Any:
+        options: dict[str, Any] = {"eps": self.q_norm.eps, "layout": "thd", "backend": self.rope.config.backend}
+        with spmd.no_typecheck():
+            weights, by = (self.q_norm.weight, self.k_norm.weight), self.rope.tables(q, positions, "leading")
+            outs = rms_norm_apply((q, k), weights, *by, zero_centered=True, **options)
+        if spmd.is_type_checking():
+            for out, x in zip(outs, (q, k), strict=True):
+                spmd.assert_type_like(out, x)
+        return outs
+
     def _partial_rope(self, q: torch.Tensor, k: torch.Tensor, positions: Any) -> Any:
-        if not can_run(self, _LAYER.replaced() or rotary_obstacle(self.rope, q, self.rotary_dim, KernelMRoPE)):
+        if not can_run(self, self._obstacle(q)):
             return super()._partial_rope(q, k, positions)
         return self._rotate(q, k, positions)
 
@@ -41,3 +72,10 @@ class KernelQwen35Attention(Qwen35Attention):
     @local_compile("partial_rope", batch_invariant=True)
     def _rotate(self, q: torch.Tensor, k: torch.Tensor, positions: Any) -> Any:
         return self.rope.rotate((q, k), positions)
+
+
+_OUR_ROTATION = KernelQwen35Attention._partial_rope
+
+
+def _unchanged(x: torch.Tensor) -> torch.Tensor:
+    return x
