@@ -131,6 +131,12 @@ def test_the_keywords_combine(backend, index):
     call.check(backend, DTYPES[index // 3 % 3])
 
 
+@kernels
+@pytest.mark.parametrize(("placement", "width", "norm"), [("leading", 256, "per head"), ("trailing", 128, "across")])
+def test_heads_of_which_a_part_rotates(backend, placement, width, norm):
+    Call({}, NORMS[norm], RopeSpec(64, placement=placement), width=width, length=2).check(backend, "bfloat16")
+
+
 @pytest.mark.gpu
 @kernels
 @pytest.mark.parametrize(

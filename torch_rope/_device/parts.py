@@ -14,8 +14,11 @@ def load(heads: Heads, live: tl.tensor, ADJACENT: tl.constexpr, TILE: tl.constex
     if TILE.member.rotates:
         u, v = rotate.load_pairs(heads, live, TILE.start, ADJACENT, TURN, 0.0)
         parts += [intrinsics.widen(u), intrinsics.widen(v)]
+    KEPT_PARTS: tl.constexpr = TILE.kept_parts
     if TILE.kept > 0:
-        parts += [intrinsics.widen(indexing.load(heads, live, TILE.kept_start, TILE.kept, TILE.block_kept, 0.0))]
+        for at in tl.static_range(KEPT_PARTS):
+            first, count = TILE.kept_start + at * TILE.block_kept, TILE.kept - at * TILE.block_kept
+            parts += [intrinsics.widen(indexing.load(heads, live, first, count, TILE.block_kept, 0.0))]
     return parts
 
 
@@ -27,8 +30,11 @@ def store(
     if TILE.member.rotates:
         pairs = intrinsics.narrow(parts[0], DTYPE), intrinsics.narrow(parts[1], DTYPE)
         rotate.store_pairs(heads, live, TILE.start, pairs, ADJACENT, TILE.merges_halves, TURN)
+    KEPT_PARTS: tl.constexpr = TILE.kept_parts
     if TILE.kept > 0:
-        indexing.store(heads, live, TILE.kept_start, TILE.kept, intrinsics.narrow(parts[len(parts) - 1], DTYPE))
+        for at in tl.static_range(KEPT_PARTS):
+            first, count = TILE.kept_start + at * TILE.block_kept, TILE.kept - at * TILE.block_kept
+            indexing.store(heads, live, first, count, intrinsics.narrow(parts[len(parts) - KEPT_PARTS + at], DTYPE))
 
 
 @triton.jit
@@ -37,8 +43,10 @@ def zeros(TOKENS: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr) -> tl.tu
     if TILE.member.rotates:
         pairs = tl.full([TOKENS, TILE.block_heads, TURN.block_pairs], 0, tl.float32)
         parts += [pairs, pairs]
+    KEPT_PARTS: tl.constexpr = TILE.kept_parts
     if TILE.kept > 0:
-        parts += [tl.full([TOKENS, TILE.block_heads, TILE.block_kept], 0, tl.float32)]
+        for _ in tl.static_range(KEPT_PARTS):
+            parts += [tl.full([TOKENS, TILE.block_heads, TILE.block_kept], 0, tl.float32)]
     return parts
 
 

@@ -81,8 +81,11 @@ def _inverse_root(x: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
 def _mean(a: tl.tuple, b: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
     """Of `a * b` over each head, or over each token."""
     CHANNELS: tl.constexpr = len(a[0].shape) - 1
-    if TILE.in_one_part:
-        total = tl.sum(a[0] * b[0], CHANNELS, keep_dims=True)
+    if TILE.in_one_part or TILE.kept_parts > 1:
+        terms = a[0] * b[0]
+        for at in tl.static_range(1, len(a)):
+            terms += a[at] * b[at]
+        total = tl.sum(terms, CHANNELS, keep_dims=True)
     else:
         total = tl.sum(a[0] * b[0] + a[1] * b[1], CHANNELS, keep_dims=True) if TILE.member.rotates else 0.0
         if TILE.kept > 0:

@@ -14,6 +14,7 @@ from shared_specs._rotation import Rotation
 
 ROTATED = Member(rotates=True)
 _MOST_WARPS = 16
+_MOST_KEPT_PARTS = 6
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Tile:
     kept: int = 0
     block_heads: int = 1
     block_kept: int = 1
+    kept_parts: int = 1  # how many blocks hold those. If several, each is shaped like one channel of the pairs.
     merges_halves: bool = False
     first_block: int = 0
     end_block: int = 0
@@ -143,6 +145,9 @@ def _tile(member: Member, x: Located, layout: str, rotation: Rotation, tuning: T
     kept = 0 if inplace else width - 2 * rotation.pairs if member.rotates else width
     # Halves that are stored apart both write to any 32-byte sector that they share, and the L2 cache falls behind.
     share_sectors = rotation.pairs * x.tensor.itemsize % 32 != 0 and rotation.pairs <= 128
+    # Parts of one shape share a layout, so a norm moves nothing between threads, and 192 channels need no padding.
+    is_cut = member.norm is not None and member.rotates and rotation.pairs in (32, 64) and kept % rotation.pairs == 0
+    kept_parts = kept // rotation.pairs if is_cut and 0 < kept <= _MOST_KEPT_PARTS * rotation.pairs else 1
     return Tile(
         member,
         x.heads(layout),
@@ -150,7 +155,8 @@ def _tile(member: Member, x: Located, layout: str, rotation: Rotation, tuning: T
         start=rotation.start(width),
         kept_start=rotation.kept_start() if member.rotates else 0,
         kept=kept,
-        block_kept=min(padded(kept), tuning.max_kept),
+        block_kept=min(padded(kept // kept_parts), tuning.max_kept),
+        kept_parts=kept_parts,
         merges_halves=tuning.merges_halves and share_sectors,
         read=x.window,
     )

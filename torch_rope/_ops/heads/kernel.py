@@ -58,7 +58,9 @@ def _forward_block(
     x = parts.load(indexing.read(source, at, head, TILE), live, TURN.reads_adjacent, TILE, TURN)
     cos_sin = angles.per_head(by, at, TURN, head, live)  # Before the weight, so that a table's load overlaps that of x.
     factor = angles.factor(by, at, TILE)[:, None, None]
-    x = steps.forward(x, parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN), cos_sin, factor, TILE, TURN)
+    # Each of many parts would wait for its turn in shared memory.
+    gain = parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN, BLOCKS.tokens if TILE.kept_parts > 1 else 0)
+    x = steps.forward(x, gain, cos_sin, factor, TILE, TURN)
     parts.store(indexing.written(target, at, head, TILE), live, x, TURN.writes_adjacent, TILE, TURN)
 
 
