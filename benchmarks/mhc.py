@@ -1,7 +1,7 @@
 """The contenders for mHC, around a layer that does nothing: a whole block, and one more layer of a chain."""
 
 import functools
-import importlib.metadata
+import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -22,6 +22,8 @@ from benchmarks.workload import Contender, to_jax
 CHAIN = 8  # layers in a graph
 _STREAMS, _LOGITS = 4, 24
 _OURS, _PEER = 0.01, 0.05  # of each result's norm
+# An unpacked wheel. Installed without its compiled parts, the engine would keep Megatron from loading.
+_ENGINE = os.environ.get("TRANSFORMER_ENGINE_SOURCE")
 
 
 def _parameters(width: int) -> list[torch.Tensor]:
@@ -63,8 +65,7 @@ def _engine() -> Any:
     """Transformer Engine's two Triton files, which need none of its compiled parts but one product."""
 
     def run(path: str) -> Any:
-        file = importlib.metadata.distribution("transformer_engine").locate_file(f"transformer_engine/{path}/mhc.py")
-        return SimpleNamespace(**runpy.run_path(str(file), run_name=path))
+        return SimpleNamespace(**runpy.run_path(f"{_ENGINE}/transformer_engine/{path}/mhc.py", run_name=path))
 
     def general_gemm(x: torch.Tensor, grad: torch.Tensor, **_: Any) -> list[torch.Tensor]:
         before = torch.get_float32_matmul_precision()
@@ -115,6 +116,14 @@ def _advance(package: Any, backend: str, x: Any, h_post: Any, h_res: Any, branch
     return [carry.streams, carry.h_post, carry.h_res, line]
 
 
+def _exact_advance(x: Any, h_post: Any, h_res: Any, branch: Any, *parameters: Any) -> list[Any]:
+    """In float32, but for the rounding of the mixed streams, which is part of the definition."""
+    x = torch_rope.mhc.combine(x, branch, h_post, h_res, backend="torch")
+    x = x + (x.bfloat16().float() - x).detach()
+    line, carry = torch_rope.mhc.enter(x, *parameters[:3], gain=parameters[3], backend="torch")
+    return [carry.streams, carry.h_post, carry.h_res, line]
+
+
 def _in_steps(package: Any, backend: str, x: Any, h_post: Any, h_res: Any, branch: Any, *parameters: Any) -> list[Any]:
     x = package.mhc.combine(x, branch, h_post, h_res, backend=backend)
     h_pre, h_post, h_res = package.mhc.coefficients(x, *parameters[:3], backend=backend)
@@ -125,7 +134,7 @@ def _in_steps(package: Any, backend: str, x: Any, h_post: Any, h_res: Any, branc
 def seam(tokens: int, width: int, backward: bool, targets: Sequence[float]) -> list[Contender]:
     """For the others, one more layer is a whole block and a norm."""
     state, parameters = _state(tokens, width), [*_parameters(width), 1 + noise(width) / 4]
-    passes = Passes([*state, *parameters], functools.partial(_advance, torch_rope, "torch"), (), backward, forward=True)
+    passes = Passes([*state, *parameters], _exact_advance, (), backward, forward=True)
     blocks = Passes([state[0], *parameters], functools.partial(_with_norm, "torch"), (), backward, forward=True)
 
     def in_engines_order(x: torch.Tensor, weight: torch.Tensor, *rest: torch.Tensor) -> list[torch.Tensor]:
@@ -138,7 +147,7 @@ def seam(tokens: int, width: int, backward: bool, targets: Sequence[float]) -> l
         passes.in_jax("jax_rope", functools.partial(_advance, jax_rope, "pallas"), (), _OURS, targets[1]),
         blocks.in_torch("hyper_connect and a norm", functools.partial(_with_norm, "triton"), (), _PEER),
         blocks.in_torch("Megatron", _megatron, (), _PEER),
-        as_engine.in_torch("Transformer Engine", _transformer_engine, (), _PEER),
+        *([as_engine.in_torch("Transformer Engine", _transformer_engine, (), _PEER)] if _ENGINE else []),
     ]
 
 

@@ -72,6 +72,7 @@ class Passes:
     ) -> Contender:
         def run(ins: Any, sources: Any, grads: Any) -> Any:
             outs, back = jax.vjp(lambda *ins: tuple(function(*ins, *sources)), *ins)
+            grads = tuple(grad.astype(out.dtype) for grad, out in zip(grads, outs, strict=False))
             return [*outs[: len(outs) * self.forward], *(back(grads) if self.backward else ())]
 
         call = functools.partial(jax.jit(run), *map(to_jax, (self.ins, sources, self.grads if self.backward else ())))
