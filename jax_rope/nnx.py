@@ -1,6 +1,6 @@
 """`apply`, `qkv.project` and `mhc` as Flax NNX modules. Only this module needs flax."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,16 @@ from shared_specs._values import choice, flag, normal
 __all__ = ["HyperConnection", "HyperStack", "QkvProjection", "RotaryEmbedding"]
 
 
+def _parameter(made: Any, metadata: Mapping[str, Any] | None) -> Any:
+    """From what an initialiser has `made`. Flax's matrices are `[inputs, outputs]`, and ours are their transposes."""
+    named = dict(metadata or {})
+    if isinstance(made, nnx.VariableMetadata):  # of `nnx.with_partitioning`
+        made, named = made.raw_value, {**made.metadata, **named}
+    for key in named.keys() & {"out_sharding", "sharding_names", "sharding"}:
+        named[key] = (*named[key], *[None] * (made.ndim - len(named[key])))[::-1]
+    return nnx.Param(made.T, **named)
+
+
 class RotaryEmbedding(nnx.Module):
     """Holds `apply`'s settings and no state."""
 
@@ -39,6 +49,7 @@ class HyperConnection(nnx.Module):
     """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`.
 
     With `norm`, the layer's input is RMS-normalised with `eps`, and multiplied by the parameter `gain`.
+    `kernel_init` and `kernel_metadata` are as in Flax's layers, for `weight` as `[streams * width, logits]`.
     """
 
     norm = False  # for a module that was stored without one
@@ -55,12 +66,18 @@ class HyperConnection(nnx.Module):
         norm: bool = False,
         eps: float = 1e-6,
         backend: str = "auto",
+        kernel_init: Any = None,
+        kernel_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         _mhc.key(spec)
         mhc_rules.check_layer(layer)
         self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, BACKENDS)
         weight, bias = mhc_rules.parameter_shapes(streams, width)
-        self.weight = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32))
+        if kernel_init is None:
+            made = nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32).T
+        else:
+            made = kernel_init(rngs.params(), weight[::-1], jnp.float32)
+        self.weight = _parameter(made, kernel_metadata)
         self.alpha = nnx.Param(jnp.full(3, mhc_rules.INITIAL_ALPHA, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(bias, jnp.float32))
         self.norm, self.eps = flag("norm", norm), normal("eps", eps)
@@ -123,7 +140,10 @@ class QkvProjection(nnx.Module):
         bias: Whether the product has one.
         qk_norm: Whether q and k are normalised. The four arguments after `gains` are then as in `QkNorm`.
         gains: Whether that norm has weights.
-        param_dtype: That of the parameters. The product takes the dtype of its input.
+        dtype: That of the product and the results. By default, that of the input.
+        param_dtype: That of the parameters.
+        kernel_init, bias_init, scale_init: As in Flax's layers. `kernel_init` makes `[features, channels]`.
+        kernel_metadata, bias_metadata, scale_metadata: As in Flax's layers, with sharding for that same shape.
     """
 
     # For a module that was stored without them.
@@ -131,6 +151,7 @@ class QkvProjection(nnx.Module):
     v_dim: int | None = None
     gate: str | None = None
     k_is_v = values = is_norm_bare = False
+    dtype: Any = None
 
     def __init__(
         self,
@@ -154,7 +175,14 @@ class QkvProjection(nnx.Module):
         order: str = "blocked",
         layout: str = "bshd",
         backend: str = "auto",
+        dtype: Any = None,
         param_dtype: Any = jnp.float32,
+        kernel_init: Any = None,
+        bias_init: Any = None,
+        scale_init: Any = None,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
+        scale_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         if spec is not None:
             rotate_rules.check_module_spec(spec)
@@ -167,15 +195,23 @@ class QkvProjection(nnx.Module):
         shape, gain_shapes = qkv_rules.module_shapes(features, self)
         bound = qkv_rules.initial_bound(features)
 
-        def uniform(shape: tuple[int, ...]) -> Any:
-            return nnx.Param(jax.random.uniform(rngs.params(), shape, param_dtype, -bound, bound))
+        def uniform(key: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            return jax.random.uniform(key, shape[::-1], dtype, -bound, bound).T
 
-        self.weight, self.bias = uniform(shape), uniform(shape[:1]) if flag("bias", bias) else None
-        self.q_weight, self.k_weight = (
-            nnx.Param(jnp.full(gain, not zero_centered, param_dtype)) if qk_norm and gains else None
-            for gain in gain_shapes
-        )
+        def parameter(init: Any, shape: tuple[int, ...], metadata: Any) -> Any:
+            return _parameter(init(rngs.params(), shape[::-1], param_dtype), metadata)
+
+        def gain(shape: tuple[int, ...]) -> Any:
+            if scale_init is None:
+                return _parameter(jnp.full(shape, not zero_centered, param_dtype), scale_metadata)
+            return parameter(scale_init, shape, scale_metadata)
+
+        self.dtype = dtype
+        self.weight = parameter(kernel_init or uniform, shape, kernel_metadata)
+        self.bias = parameter(bias_init or uniform, shape[:1], bias_metadata) if flag("bias", bias) else None
+        self.q_weight, self.k_weight = (gain(each) if qk_norm and gains else None for each in gain_shapes)
 
     def __call__(self, x: Any, positions: Any = None, *, q_factor: Any = None) -> tuple[jax.Array, ...]:
+        x = x if self.dtype is None else x.astype(self.dtype)
         weight, bias = (None if each is None else each[...].astype(x.dtype) for each in (self.weight, self.bias))
         return project(x, weight, self.spec, positions, bias=bias, q_factor=q_factor, **qkv_rules.module_keywords(self))

@@ -8,6 +8,7 @@ from shared_specs._backends import UnsupportedError
 from shared_specs._exports import publish
 from shared_specs._mhc import MhcSpec
 from shared_specs._parallel import ContextParallel
+from shared_specs._porting import reordering
 from shared_specs._qk_norm import QkNorm
 from shared_specs._rotation import INVALID_POSITION
 from shared_specs._scaling import DynamicNTK, Linear, Llama3, LongRope, Proportional, Yarn
@@ -31,6 +32,7 @@ __all__ = [
     "Yarn",
     "mrope_axes",
     "reference",
+    "reordering",
 ]
 
 publish(sys.modules[__name__])

@@ -23,7 +23,7 @@ pytest.register_assert_rewrite("tests.backends")
 _EXTRAS = {
     "megatron": "megatron-core",
     "maxtext": "maxtext",
-    "diffusers": "diffusers, with peft and accelerate",
+    "diffusers": "diffusers, with peft, accelerate and torchao",
     "torchtitan": "torchtitan",
     "peers": "the libraries of docs/migration.md, and Liger's mHC",
     "vllm": "vLLM",

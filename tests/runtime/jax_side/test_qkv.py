@@ -182,3 +182,24 @@ def test_frozen_weights_save_one_product_and_no_zeros():
         outs, back = jax.vjp(lambda x: _project("pallas", x, weights, gain), x)
     large = [each for each in jax.tree.leaves(back) if each.shape[:2] == x.shape[:2] and each.size > x.size]
     assert [each.size for each in large] == [sum(out.size for out in outs)]
+
+
+@pytest.mark.flax
+@pytest.mark.parametrize("way", ["initialiser", "metadata"])
+def test_the_modules_take_the_options_of_flax_layers(way):
+    from flax import nnx
+
+    init, axes = nnx.initializers.lecun_normal(), (None, "tensor")
+    options = {"kernel_init": init, "kernel_metadata": {"out_sharding": axes}}
+    options = options if way == "metadata" else {"kernel_init": nnx.with_partitioning(init, axes)}
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("tensor",), axis_types=(jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        linear = nnx.Linear(24, 128, rngs=nnx.Rngs(0), **options)
+        more = {"bias": True, "bias_init": nnx.initializers.ones, "qk_norm": True, "scale_init": nnx.initializers.zeros}
+        sizes = {"heads": 4, "kv_heads": 2, "order": "grouped", "dtype": jnp.bfloat16, "backend": "xla"}
+        module = jax_rope.nnx.QkvProjection(24, RopeSpec(16), rngs=nnx.Rngs(0), **sizes, **more, **options)
+        block = jax_rope.nnx.HyperConnection(abs, 2, 16, rngs=nnx.Rngs(0), **options)
+        q, _, v = module(noise(2, 5, 24), np.arange(5))
+    np.testing.assert_array_equal(module.weight[...].T, linear.kernel[...])
+    assert module.weight[...].sharding.spec[0] == block.weight[...].sharding.spec[0] == "tensor"
+    assert (v.dtype, bool(q.any()), bool(module.bias[...].all())) == (jnp.bfloat16, False, True)
