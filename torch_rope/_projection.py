@@ -104,7 +104,8 @@ class QkvProjection(torch.nn.Module):
         self.reset_parameters()
 
     def _hold(self, *parameters: Any) -> None:
-        self.linear = torch.nn.Linear(*reversed(parameters[0].shape), device="meta")
+        channels, features = parameters[0].shape
+        self.linear = torch.nn.Linear(features, channels, device="meta")
         self.gains = torch.nn.Module()
         for (name, holder), parameter in zip(_HOLDERS.items(), parameters, strict=True):
             getattr(self, holder).register_parameter(name, parameter)

@@ -162,7 +162,7 @@ def test_no_tokens(backend):
         ((30, 16), {}, ValueError, "weight has 30 rows, which heads=2 and kv_heads=1 cannot share"),
         ([(16, 16), (8, 16)], {}, ValueError, "weight must hold three entries"),
         ([(8, 16), (16, 16), (8, 16)], {}, ValueError, r"weight has \[8, 16, 8\] rows.*need \[16, 8, 8\]"),
-        ([(16, 16), (8, 16), (8, 16)], {"order": "grouped"}, ValueError, "with three weights, leave it out"),
+        ([(16, 16), (8, 16), (8, 16)], {"order": "grouped"}, ValueError, "with separate weights, leave it out"),
         ([(16, 16), (8, 16), (8, 16)], {"bias": (32,)}, ValueError, "bias must hold three entries"),
         ((32, 16), {"bias": (16,)}, ValueError, r"bias has shape \(16,\), but weight needs \(32,\)"),
         ((32, 16), {"bias": [(16,), (8,), (8,)]}, TypeError, "bias must be"),

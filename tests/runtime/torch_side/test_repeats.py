@@ -145,7 +145,14 @@ def test_a_repeated_training_step_still_follows_autograd():
 
 def test_every_field_of_a_norm_counts():
     packed, norm = tensor(1, 3, 96), QkNorm(tensor(32, seed=1), tensor(32, seed=2))
-    changes = {"q_weight": None, "k_weight": None, "eps": 0.5, "zero_centered": True, "across_heads": True}
+    changes = {
+        "q_weight": None,
+        "k_weight": None,
+        "eps": 0.5,
+        "zero_centered": True,
+        "across_heads": True,
+        "values": True,
+    }
     assert list(changes) == [field.name for field in dataclasses.fields(norm)]
     for each in [norm, *[dataclasses.replace(norm, **{name: value}) for name, value in changes.items()]]:
         call = functools.partial(torch_rope.qkv.split, packed, SPEC, count(3), heads=1, kv_heads=1, norm=each)
