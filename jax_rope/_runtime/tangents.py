@@ -4,7 +4,8 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -13,7 +14,8 @@ from jax.interpreters import ad, batching, mlir
 _Arrays = Sequence[jax.Array]
 
 
-class LinearMap(NamedTuple):
+@dataclass(frozen=True)  # Newer JAX holds a callable parameter by a weak reference, which a tuple refuses.
+class LinearMap:
     """Both functions take the saved arrays first."""
 
     forward: Callable[[_Arrays, _Arrays], _Arrays]  # from the operands' tangents to those of the results

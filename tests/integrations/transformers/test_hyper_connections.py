@@ -75,6 +75,15 @@ def test_another_variant_is_skipped():
         assert_same(step(model), wanted)
 
 
+def test_a_checkpointed_layer_runs_twice(model):
+    calls = []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(None))
+    patch(model, backend="torch")
+    model.gradient_checkpointing_enable()
+    model.train()(IDS, use_cache=False).logits.sum().backward()
+    assert len(calls) == 2
+
+
 def test_checkpointing_and_generate(model, stock):
     patch(model)
     options = {"max_new_tokens": 3, "do_sample": False}

@@ -104,6 +104,7 @@ def test_the_real_kernels_under_a_mock_topology():
 @pytest.mark.covering
 @operations
 @jax.default_matmul_precision("highest")
+@pytest.mark.at_most(4)
 @pytest.mark.slow
 def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
     a, b = OPERATIONS[name].arrays()
@@ -129,6 +130,7 @@ def test_vmap_inside_and_outside_grad_and_checkpoint_in_scan(name):
 
 @operations
 @jax.default_matmul_precision("highest")
+@pytest.mark.at_most(6)
 def test_forward_mode_is_that_of_the_portable_backend(name):
     a, b = (each[:2, :32] if each.ndim > 2 else each for each in OPERATIONS[name].arrays())
 

@@ -74,6 +74,7 @@ def test_new_values_go_straight_to_the_launch(name):
     torch.testing.assert_close([first, second], wanted, atol=4e-3 if name == "project" else 1e-5, rtol=1e-3)
 
 
+@pytest.mark.at_most(5)
 @pytest.mark.parametrize("name", fused.OPERATIONS)
 def test_a_training_step_goes_straight_to_its_launches_and_keeps_no_tensor(name):
     operation, positions = fused.OPERATIONS[name], count(3)

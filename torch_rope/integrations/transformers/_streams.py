@@ -95,6 +95,9 @@ class _Seam(_StandIn):
 class _Layer:
     """Stands for `self`."""
 
+    # Newer transformers checkpoints in whichever wrapper is its class's `forward`, and that one has run by now.
+    forward = None
+
     def __init__(self, layer: Any, connections: Sequence[str], norms: Sequence[Norm], backend: str) -> None:
         self._layer, self._connections, self._norms, self._backend = layer, connections, norms, backend
 
