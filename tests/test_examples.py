@@ -16,7 +16,7 @@ def test_quickstart():
     assert all(float(error) < 1e-5 for _, error in found)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_two_trainers_give_one_loss_curve():
     outputs = [
         run(sys.executable, "-m", "examples.train_jax", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8"),

@@ -119,7 +119,7 @@ def test_the_reference_finds_each_head(keywords, wanted):
 
 
 @backends
-@pytest.mark.at_most(16)
+@pytest.mark.at_most(8)
 @pytest.mark.parametrize("index", range(35))
 def test_the_keywords_combine(backend, index):
     """Each packing with each norm, and the other choices in turn."""

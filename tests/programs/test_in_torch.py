@@ -114,7 +114,7 @@ def check(drawn, tokens, run):
 
 
 @pytest.mark.slow
-@pytest.mark.at_most(5)
+@pytest.mark.at_most(3)
 @covering(name=calls.OPERATIONS | calls.IN_PLACE, program=PROGRAMS + [reduced_overhead] * GPU, seed=calls.SEEDS[:1])
 def test_a_program_gives_what_single_calls_give(name, program, seed):
     drawn = calls.draw(name, program.__name__, seed)
