@@ -177,19 +177,19 @@ def join(spec, heads, width, text):
     return Call(run, variables + [Operand((width,), "float32")] * 2, [_positions(spec, False)], slack=1e-4)
 
 
-def project_qkv(spec, heads, kv_heads, width, depth, order="blocked", three=False, bias=False, norm=False):
-    rows = [count * width for count in (heads, kv_heads, kv_heads)]
+def project_qkv(spec, heads, kv_heads, width, depth, three=False, bias=False, norm=False, **options):
+    rows = [count * width for count in (heads * (2 if options.get("gate") else 1), kv_heads, kv_heads)]
     rows = rows if three else [sum(rows)]
+    options |= {"heads": heads, "kv_heads": kv_heads, "layout": "thd"}
 
     def run(on, x, *rest, backend):
         weights, biases = (
             each if three else each[0] if each else None
             for each in (rest[: len(rows)], rest[len(rows) : len(rows) * (1 + bias)])
         )
-        options = {"heads": heads, "kv_heads": kv_heads, "order": order, "layout": "thd", "backend": backend}
         given = QkNorm(*rest[-3:-1]) if norm else None
         return on.qkv.project(
-            x, weights, spec, rest[-1], bias=biases or None if three else biases, norm=given, **options
+            x, weights, spec, rest[-1], bias=biases or None if three else biases, norm=given, backend=backend, **options
         )
 
     variables = [Operand((None, depth), "bfloat16"), *[Operand((count, depth), "bfloat16", 1 / 16) for count in rows]]

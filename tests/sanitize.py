@@ -86,7 +86,7 @@ PARTS = {
     "product": [
         (launches.project_q(_DEEPSEEK, 3, 192, 128), 131),
         (launches.project_q(_DEEPSEEK, 3, 128, 64, quantised=True), 160),
-        (launches.project_qkv(RopeSpec(64, pairing="adjacent"), 3, 1, 64, 320, "grouped", bias=True), 131),
+        (launches.project_qkv(RopeSpec(64, pairing="adjacent"), 3, 1, 64, 320, order="grouped", bias=True), 131),
         (launches.project_qkv(RopeSpec(64), 3, 1, 128, 64, three=True, bias=True, norm=True), 264),
     ],
     # The first slot is padding, and the last ones are past the end.
@@ -112,13 +112,18 @@ PARTS = {
     ],
 }
 _TORCH_ONLY = {
+    "product": [  # Some processors take a second tile.
+        (launches.project_qkv(_AXES, 5, 1, 256, 200, norm=True, gate="per_head"), 1500),
+        (launches.project_qkv(_ODD, 3, 1, 96, 4104, three=True), 37),
+        (launches.blocked_project_q(_DEEPSEEK, 3, 192, 72), 131),
+    ],
     "rotation": [
         (launches.rotation(_DEEPSEEK, [(None, 12, 192), (None, 1, 64)], inplace=True), 37),
         (launches.tables("apply_cos_sin", (None, 5, 96), (None, 48), rotary_dim=96, inplace=True), 37),
         (launches.batch_positions(37), 9),
         (launches.pack_positions(3, "zigzag"), 4099),
         (launches.pack_positions(2, "contiguous"), 6),
-    ]
+    ],
 }
 
 

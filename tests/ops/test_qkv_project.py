@@ -1,7 +1,9 @@
 """`qkv.project` in both frameworks."""
 
 import dataclasses
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -78,10 +80,27 @@ SPECS = {
 }
 
 
+def _rounded_first(dtype):
+    """The reference for a kernel that rounds the product, as torch's does. Float32 holds these sums exactly."""
+
+    def project(x, weight, *by, bias=None, **options):
+        weights, biases = (each if isinstance(each, list) else [each] for each in (weight, bias))
+        biases = biases * (len(weights) // len(biases))
+        parts = [x.astype(np.float64) @ a.T + (0 if b is None else b) for a, b in zip(weights, biases, strict=True)]
+        packed = np.concatenate(parts, -1).astype(getattr(ml_dtypes, dtype, dtype)).astype(np.float64)
+        return reference.qkv.split(packed, *by, **options)
+
+    return SimpleNamespace(qkv=SimpleNamespace(project=project))
+
+
+def _reference(backend, dtype):
+    return _rounded_first(dtype) if backend.name == "triton" else reference
+
+
 def check(backend, call, name=None):
     """Gradients are compared with the portable backend's in float32, which the tests of `split` pin."""
     values = call.arrays()
-    exact = call(reference, values, np.asarray)
+    exact = call(_reference(backend, call.dtype), values, np.asarray)
     grads, gains = [noise(*out.shape, seed=20 + at) for at, out in enumerate(exact)], 2 * (call.norm is not None)
     unused = 5 if call.three and call.bias and not call.norm else None  # k's bias, which is then None
 
@@ -139,10 +158,13 @@ def test_many_tiles_for_each_processor(backend, name):
         ({"depth": 72}, "multiple of 64"),
     ],
 )
-def test_auto_takes_two_steps_in_silence_where_a_named_kernel_refuses(backend, changes, reason):
+def test_auto_takes_two_steps_in_silence_where_the_fused_kernel_cannot_run(backend, changes, reason):
     call = dataclasses.replace(Call(RopeSpec(64), 64, (2, 1), norm={}, tokens=(1, 3)), **changes)
-    with pytest.raises(UnsupportedError, match=reason):
+    if backend.name == "triton":  # It takes torch's product and then its own kernel.
         check(backend, call)
+    else:
+        with pytest.raises(UnsupportedError, match=reason):
+            check(backend, call)
     if call.dtype != "float32":
         check(backend, call, "auto")
 
@@ -187,6 +209,8 @@ def test_a_weight_for_k_alone_and_weights_of_two_dtypes(backend):
     for for_q in (None, gain / 2):
         norm = QkNorm(for_q if for_q is None else backend.array(for_q, "bfloat16"), backend.array(gain))
         outs = backend.package.qkv.project(*arrays, RopeSpec(64), [0, 5, 9], norm=norm, backend=backend.name, **sizes)
-        exact = reference.qkv.project(x, weight, RopeSpec(64), [0, 5, 9], norm=QkNorm(for_q, gain), **sizes)
+        exact = _reference(backend, "bfloat16").qkv.project(
+            x, weight, RopeSpec(64), [0, 5, 9], norm=QkNorm(for_q, gain), **sizes
+        )
         for out, want in zip(outs, exact, strict=True):
             assert_near(backend.numpy(out), want, "bfloat16", 1e-5 * largest(want))

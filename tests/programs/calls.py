@@ -93,6 +93,7 @@ def _project(random):
     spec, kv_heads = _spec(random, width // pick(random, [2, 4])), draws.size(random, 2)
     options = {name: pick(random, [False, True]) for name in ("bias", "norm")}
     options |= {"three": three, "order": "blocked" if three else pick(random, ["blocked", "grouped"])}
+    options |= {"gate": pick(random, [None, None, "per_head", "per_group"])}
     heads, depth = kv_heads * draws.size(random, 3), 64 * draws.size(random, 5)
     return launches.project_qkv(spec, heads, kv_heads, width, depth, **options)
 

@@ -48,6 +48,7 @@ class Turn:
     adjoint: bool
     table_use: str
     per_head: bool
+    in_gluon: bool = False  # Such a kernel chooses its own registers, and shared code must not reshape its values.
 
 
 def arguments(plan: Plan, walk: Walk, sources: Sources, rotation: Rotation) -> dict[str, Any]:
@@ -108,13 +109,13 @@ def from_positions(angles: Angles, tokens: Tokens, pair: tl.tensor, TURN: tl.con
     """Unscaled cos and sin. `tokens` broadcasts against the indices in `pair`."""
     positions = _places(angles, tokens)
     step = indexing.revealed(angles.axis_step).to(tl.int64)
-    return trigonometry.cos_sin(positions, step, tokens.live, angles.frequencies, pair, TURN.pairs, TURN.axes)
+    return trigonometry.cos_sin(positions, step, tokens.live, angles.frequencies, pair, TURN)
 
 
 @triton.jit
-def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, pair: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     """What one row holds for the first and the second channel of each pair."""
-    if TURN.per_channel and TURN.table_adjacent:
+    if TURN.table_adjacent and not TURN.in_gluon:
         channel = tl.arange(0, 2 * TURN.block_pairs)[None, :]
         both = tl.load(first + channel.to(tl.int64) * step, live & (channel < 2 * TURN.pairs), other=0)
         if TURN.per_head:
@@ -122,36 +123,38 @@ def _entries(first: tl.tensor, step: tl.tensor, live: tl.tensor, TURN: tl.conste
         else:
             for_u, for_v = tl.split(tl.reshape(both, both.shape[0], TURN.block_pairs, 2))
     else:
-        pair = tl.arange(0, TURN.block_pairs)[None, :]
-        for_u = tl.load(first + pair.to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
+        entry = 2 * pair if TURN.table_adjacent else pair
+        for_u = tl.load(first + entry.to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
         for_v = for_u
         if TURN.per_channel:
-            for_v = tl.load(first + (pair + TURN.pairs).to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
+            entry += 1 if TURN.table_adjacent else TURN.pairs
+            for_v = tl.load(first + entry.to(tl.int64) * step, live & (pair < TURN.pairs), other=0)
     return for_u, for_v
 
 
 @triton.jit
-def _read(angles: Angles, table: Strided, tokens: Tokens, head: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+def _read(
+    angles: Angles, table: Strided, tokens: Tokens, head: tl.tensor, pair: tl.tensor, TURN: tl.constexpr
+) -> tl.tuple:
     """Each token's entries, from the axis that each pair follows. NaN where a row is outside the table."""
     live = tokens.live
     outer, inner = indexing.in_elements(table, table.outer), indexing.in_elements(table, table.inner)
     AXES: tl.constexpr = TURN.axes
     for axis in tl.static_range(AXES):
-        plane = head.to(tl.int64) if TURN.per_head else tl.full([], axis, tl.int64)
+        plane = head.to(tl.int64) if TURN.per_head else tl.cast(axis, tl.int64)
         start = table.data + plane * indexing.in_elements(table, table.head)
         if angles.per_token is not None:
             rows = _places(angles, tokens) + axis * indexing.revealed(angles.axis_step).to(tl.int64)
             row = tl.load(rows, live, other=0).to(tl.int64)
             found = (row >= 0) & (row < indexing.revealed(angles.row_count))
-            u, v = _entries(start + row * inner, table.channel, live & found, TURN)
+            u, v = _entries(start + row * inner, table.channel, live & found, pair, TURN)
             u, v = tl.where(found, _widened(u), float("nan")), tl.where(found, _widened(v), float("nan"))
         else:
-            u, v = _entries(start + indexing.offsets(tokens, outer, inner), table.channel, live, TURN)
+            u, v = _entries(start + indexing.offsets(tokens, outer, inner), table.channel, live, pair, TURN)
             u, v = _widened(u), _widened(v)
         if axis == 0:
             for_u, for_v = u, v
         else:
-            pair = tl.arange(0, TURN.block_pairs)[None, :]
             follows = trigonometry.pair_axes(angles.frequencies, pair, TURN.pairs) == axis
             for_u, for_v = tl.where(follows, u, for_u), tl.where(follows, v, for_v)
     return for_u, for_v
@@ -163,24 +166,25 @@ def _widened(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def per_token(angles: Angles, tokens: Tokens, TURN: tl.constexpr) -> tl.tuple:
-    """The scaled cos and sin of each pair's first output channel, and of its second, as `[tokens, pairs]`."""
-    return _cos_sin(angles, Tokens(tokens.outer[:, None], tokens.inner[:, None], tokens.live[:, None]), None, TURN)
+def per_token(angles: Angles, tokens: Tokens, pair: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+    """The scaled cos and sin of each pair's first output channel, and of its second. `pair` is a row of indices."""
+    column = Tokens(tokens.outer[:, None], tokens.inner[:, None], tokens.live[:, None])
+    return _cos_sin(angles, column, None, pair, TURN)
 
 
 @triton.jit
-def _cos_sin(angles: Angles, column: Tokens, head: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
+def _cos_sin(angles: Angles, column: Tokens, head: tl.tensor, pair: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     """`column`, and any `head`, have a last dimension for the pairs."""
     if TURN.tables == 0:
-        cos_u, sin_u = from_positions(angles, column, tl.arange(0, TURN.block_pairs)[None, :], TURN)
+        cos_u, sin_u = from_positions(angles, column, pair, TURN)
         cos_v, sin_v = cos_u, sin_u
     elif TURN.tables == 1:
-        for_u, for_v = _read(angles, angles.tables[0], column, head, TURN)
+        for_u, for_v = _read(angles, angles.tables[0], column, head, pair, TURN)
         cos_u, sin_u = trigonometry.cos_sin_of(for_u)
         cos_v, sin_v = trigonometry.cos_sin_of(for_v)
     else:
-        cos_u, cos_v = _read(angles, angles.tables[0], column, head, TURN)
-        sin_u, sin_v = _read(angles, angles.tables[1], column, head, TURN)
+        cos_u, cos_v = _read(angles, angles.tables[0], column, head, pair, TURN)
+        sin_u, sin_v = _read(angles, angles.tables[1], column, head, pair, TURN)
     if TURN.adjoint:
         sin_u, sin_v = sin_v, sin_u
     cos_u, sin_u, cos_v, sin_v = cos_u.to(tl.float32), sin_u.to(tl.float32), cos_v.to(tl.float32), sin_v.to(tl.float32)
@@ -198,13 +202,15 @@ def per_head(
     angles: Angles, tokens: Tokens, TURN: tl.constexpr, head: tl.tensor = None, live: tl.tensor = None
 ) -> tl.tuple:
     """As `[tokens, heads or 1, pairs]`, or nothing if there are no pairs. Tables for each head need the last two."""
+    pair = tl.arange(0, max(TURN.block_pairs, 1))[None, :]
     if TURN.pairs == 0:
         found: tl.tuple = ()
     elif TURN.per_head:
-        found = _cos_sin(angles, Tokens(tokens.outer[:, None, None], tokens.inner[:, None, None], live), head, TURN)
+        column = Tokens(tokens.outer[:, None, None], tokens.inner[:, None, None], live)
+        found = _cos_sin(angles, column, head, pair, TURN)
     else:
         # Adding the head dimension last makes Triton move the angles into the data's layout, and not the reverse.
-        cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, TURN)
+        cos_u, sin_u, cos_v, sin_v = per_token(angles, tokens, pair, TURN)
         found = cos_u[:, None, :], sin_u[:, None, :], cos_v[:, None, :], sin_v[:, None, :]
     return found
 
@@ -212,7 +218,7 @@ def per_head(
 @triton.jit
 def factor(angles: Angles, tokens: Tokens, TILE: tl.constexpr) -> tl.tensor:
     """One for each token, which is 1 for a member or a call that has none."""
-    found = tl.full(tokens.live.shape, 1, tl.float32)
+    found = tl.where(tokens.live, 1.0, 1.0)  # Gluon would need a layout for `full`.
     if TILE.member.has_factor and len(angles.factors) > 0:
         given = angles.factors[0]
         at = indexing.offsets(

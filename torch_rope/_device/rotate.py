@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torch_rope._device import columns, indexing, intrinsics
+from torch_rope._device import indexing, intrinsics
 from torch_rope._device.indexing import Heads
 
 
@@ -13,23 +13,6 @@ def rotate_pairs(u: tl.tensor, v: tl.tensor, cos_sin: tl.tuple) -> tl.tuple:
     dtype: tl.constexpr = u.dtype
     u, v = u.to(tl.float32), v.to(tl.float32)
     return intrinsics.narrow(u * cos_u - v * sin_u, dtype), intrinsics.narrow(v * cos_v + u * sin_v, dtype)
-
-
-@triton.jit
-def rotate_columns(head: tl.tensor, cos_sin: tl.tuple, TURN: tl.constexpr) -> tl.tensor:
-    """Of `[tokens, channels]`, whose channels and pairs both number a power of two."""
-    ROWS: tl.constexpr = head.shape[0]
-    if head.shape[1] == 2 * TURN.pairs:
-        u, v = tl.split(tl.reshape(head, ROWS, TURN.pairs, 2)) if TURN.reads_adjacent else columns.halves(head)
-        u, v = rotate_pairs(u, v, cos_sin)
-        head = tl.reshape(tl.join(u, v), ROWS, 2 * TURN.pairs) if TURN.writes_adjacent else columns.side_by_side(u, v)
-    else:
-        left, right = columns.halves(head)
-        if TURN.is_leading:
-            head = columns.side_by_side(rotate_columns(left, cos_sin, TURN), right)
-        else:
-            head = columns.side_by_side(left, rotate_columns(right, cos_sin, TURN))
-    return head
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The arithmetic of a head's steps, and of their gradient. The caller makes every index, load and store.
 
 A head is a list of parts in float32, with the channels last. Those are the first and the second channel of its pairs,
-if it rotates, and then any others. A tile that is `in_one_part` has all its channels as they lie.
+if it rotates, and then any others.
 """
 
 import triton
@@ -11,32 +11,24 @@ from torch_rope._device import intrinsics, rotate
 
 
 @triton.jit
-def forward(
-    x: tl.tuple, weight: tl.tuple, cos_sin: tl.tuple, factor: tl.tensor, TILE: tl.constexpr, TURN: tl.constexpr
-) -> tl.tuple:
+def forward(x: tl.tuple, weight: tl.tuple, cos_sin: tl.tuple, factor: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """`weight` has the parts of `x`, or none. What only a missing step would need may be anything."""
     if TILE.member.norm is not None:
         x = _gained(_scaled(x, _inverse_root(x, TILE)), weight, TILE)
     if TILE.member.rotates:
-        x = _rotated(x, cos_sin, TILE, TURN)
+        x = _rotated(x, cos_sin)
     return _by_factors(x, factor, TILE)
 
 
 @triton.jit
 def backward(
-    grad: tl.tuple,
-    x: tl.tuple,
-    weight: tl.tuple,
-    cos_sin: tl.tuple,
-    factor: tl.tensor,
-    TILE: tl.constexpr,
-    TURN: tl.constexpr,
+    grad: tl.tuple, x: tl.tuple, weight: tl.tuple, cos_sin: tl.tuple, factor: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
     """The gradient of `x`, and the terms whose sum is that of `weight`. The rotation is the transposed one."""
     terms: tl.tuple = []
     grad = _by_factors(grad, factor, TILE)
     if TILE.member.rotates:
-        grad = _rotated(grad, cos_sin, TILE, TURN)
+        grad = _rotated(grad, cos_sin)
     if TILE.member.norm is not None:
         scale = _inverse_root(x, TILE)
         unit = _scaled(x, scale)
@@ -56,13 +48,9 @@ def _by_factors(x: tl.tuple, factor: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _rotated(x: tl.tuple, cos_sin: tl.tuple, TILE: tl.constexpr, TURN: tl.constexpr) -> tl.tuple:
-    if TILE.in_one_part:
-        x = [rotate.rotate_columns(x[0], cos_sin, TURN)]
-    else:
-        u, v = rotate.rotate_pairs(x[0], x[1], cos_sin)
-        x = [u, v] + x[2:]  # noqa: RUF005  Triton cannot unpack into a list.
-    return x
+def _rotated(x: tl.tuple, cos_sin: tl.tuple) -> tl.tuple:
+    u, v = rotate.rotate_pairs(x[0], x[1], cos_sin)
+    return [u, v] + x[2:]  # noqa: RUF005  Triton cannot unpack into a list.
 
 
 @triton.jit
@@ -81,7 +69,7 @@ def _inverse_root(x: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
 def _mean(a: tl.tuple, b: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
     """Of `a * b` over each head, or over each token."""
     CHANNELS: tl.constexpr = len(a[0].shape) - 1
-    if TILE.in_one_part or TILE.kept_parts > 1:
+    if TILE.kept_parts > 1:
         terms = a[0] * b[0]
         for at in tl.static_range(1, len(a)):
             terms += a[at] * b[at]

@@ -50,7 +50,6 @@ class Tile:
     member: Member  # A kernel reads it through the tile. By itself, Triton 3.9 would take it for a plain tuple.
     heads: int
     width: int
-    in_one_part: bool = False  # whether a kernel holds its channels as they lie, as a product's epilogue does
     start: int = 0  # the first rotated channel
     kept_start: int = 0
     kept: int = 0

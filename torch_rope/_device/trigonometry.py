@@ -43,7 +43,7 @@ def _cos_sin(whole: tl.tensor, turns: tl.tensor, radians: tl.tensor) -> tl.tuple
 @triton.jit
 def cos_sin_of(angle: tl.tensor) -> tl.tuple:
     whole, fraction = _split(angle)
-    return _cos_sin(whole, tl.full([], _TURNS_PER_RADIAN, tl.int64), fraction)
+    return _cos_sin(whole, tl.cast(_TURNS_PER_RADIAN, tl.int64), fraction)
 
 
 @triton.jit
@@ -58,10 +58,11 @@ def cos_sin(
     live: tl.tensor,
     table: tl.tensor,
     pair: tl.tensor,
-    PAIRS: tl.constexpr,
-    AXES: tl.constexpr,
+    TURN: tl.constexpr,
 ) -> tl.tuple:
     """`positions` points at each token's position on axis 0, and broadcasts against the indices in `pair`."""
+    PAIRS: tl.constexpr = TURN.pairs
+    AXES: tl.constexpr = TURN.axes
     column = table + pair
     whole, fraction = _split(tl.load(positions, live, other=0))
     if AXES > 1:
@@ -73,7 +74,7 @@ def cos_sin(
     if positions.dtype.element_ty.is_floating():
         fraction *= tl.load(column + _RATES * PAIRS, pair < PAIRS, other=0).to(tl.float32) * _RADIANS_PER_RATE
     turns = tl.load(column + _TURNS * PAIRS, pair < PAIRS, other=0)
-    if pair.shape[0] == 1 and positions.shape[0] >= 4:
+    if pair.shape[0] == 1 and positions.shape[0] >= 4 and not TURN.in_gluon:
         # A dimension that is added anew passes on no layout. In this one's, each thread would take every token.
         turns = tl.reshape(turns, turns.shape[1])[None, :]
     return _cos_sin(whole, turns, fraction)

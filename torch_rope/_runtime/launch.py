@@ -1,9 +1,10 @@
 """A plan of launches: worked out once from the tensors' geometry, and then run with little work on the host."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -94,6 +95,21 @@ class Plan:
             assembler = functools.partial(_assembler, arguments, self._slot)
             plain = not any(isinstance(each, Described) for each in arguments)
             self._steps.append(Launch(kernel, programs, options, self._binder(arguments), assembler if plain else None))
+
+    @contextlib.contextmanager
+    def compiled_now(self) -> Iterator[None]:
+        """Compiles the launches that are added inside it. If that fails, the plan is left as it was."""
+        lengths = [(each, len(each)) for each in (self.tensors, self._makers, self._steps)]
+        first_step = len(self._steps)
+        try:
+            yield
+            for step in self._steps[first_step:]:
+                if isinstance(step, Launch):
+                    step.kernel.warmup(grid=(1,), **step.fitted(self.tensors))
+        except Exception:
+            for each, length in lengths:
+                del each[length:]
+            raise
 
     def _slot(self, x: torch.Tensor) -> int:
         for slot, each in enumerate(self.tensors):

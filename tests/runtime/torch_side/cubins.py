@@ -50,6 +50,7 @@ def compiling(capability, skipped=()):
         mock.patch.object(Launch, "__call__", compile_only),
         mock.patch.object(backends, "device_obstacle", return_value=None),
         mock.patch.object(backends, "capability_obstacle", _older_than(capability)),
+        mock.patch.object(backends, "is_hopper", return_value=capability == 90),
         mock.patch.object(backends, "shared_memory", return_value=SHARED_MEMORY[capability]),
     ):
         yield kernels
@@ -178,5 +179,5 @@ def positions_kernels(capability):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("error", "(?is).*(fusion|FMA|deprecated)")
+    warnings.filterwarnings("error", "(?is).*(fusion|FMA|deprecated|cannot compile)")
     print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))

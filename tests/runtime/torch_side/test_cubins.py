@@ -49,7 +49,9 @@ def test_the_lanes_of_a_sum_agree_to_the_last_bit():
 def test_every_kernel_compiles_and_fits_on_each_gpu(capability):
     used = cubins("most_shared_memory", capability)
     missing = sanitize.kernels_in_source("torch") - set(used) - {"rope_positions"}  # It has its own test below.
-    assert missing == ({"mxfp8_quantize", "rope_project_q", "rope_project_qkv"} if capability < 90 else set())
+    assert missing == ({"mxfp8_quantize"} if capability < 90 else set()) | (
+        {"rope_project"} if capability != 90 else set()
+    )
     assert max(used.values()) <= SHARED_MEMORY[capability], used
 
 
@@ -59,7 +61,7 @@ def test_every_kernel_compiles_while_a_hook_watches():
 
 @pytest.mark.exhaustive
 def test_a_product_of_one_step_compiles_with_tables():
-    assert cubins("shallow_product", 90) == ["rope_project_qkv"]
+    assert cubins("shallow_product", 90) == ["rope_project"]
 
 
 def test_new_lengths_compile_nothing():

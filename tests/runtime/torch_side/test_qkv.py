@@ -15,6 +15,7 @@ from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.fused import assert_close, with_gradients
 from tests.runtime.torch_side.helpers import both_backends, count, tensor
 from torch_rope._runtime import backends
+from torch_rope._runtime.op import flatten
 
 SPEC = RopeSpec(16)
 POSITIONS = count(5)
@@ -141,7 +142,9 @@ def factors(seed=0):
 def test_a_projection_is_one_launch_that_keeps_q_and_k_only_for_a_gradient(training):
     with spy.launches() as launches:
         project(*[each.requires_grad_(training) for each in factors()])
-    assert [(each.name, each.arguments["raw_q"] is not None) for each in launches] == [("rope_project_qkv", training)]
+    assert [each.name for each in launches] == ["rope_project" if GPU else "rope_rms_norm"]
+    written = [each for each in flatten(launches[0].arguments["outs"]) if isinstance(each, torch.Tensor)]
+    assert len(written) == (5 if training else 3)
 
 
 def test_a_projection_that_was_exported_without_gradients_still_has_them():
@@ -243,7 +246,7 @@ def test_a_module_refuses_the_options_of_a_norm_that_it_lacks(option):
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_hopper", [True, False])
 def test_auto_leaves_the_query_product_to_the_vendor_on_other_gpus(is_hopper):
-    x, weight = tensor(1, 256, 64, dtype=torch.bfloat16), tensor(256, 64, dtype=torch.bfloat16).requires_grad_()
+    x, weight = tensor(1, 8192 + is_hopper, 64, dtype=torch.bfloat16), tensor(8192, 64, dtype=torch.bfloat16)
     with mock.patch.object(backends, "is_hopper", return_value=is_hopper), spy.launches() as found:
-        torch_rope.mla.project_q(x[:, is_hopper:], weight, _WIDE, count(256 - is_hopper), heads=2)
-    assert [each.name for each in found] == ["rope_project_q" if is_hopper else "rope_rotate"]
+        torch_rope.mla.project_q(x, weight.requires_grad_(), _WIDE, count(x.shape[1]), heads=64)
+    assert [each.name for each in found] == ["rope_project" if is_hopper else "rope_rotate"]

@@ -60,7 +60,7 @@ def _forward_block(
     factor = angles.factor(by, at, TILE)[:, None, None]
     # Each of many parts would wait for its turn in shared memory.
     gain = parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN, BLOCKS.tokens if TILE.kept_parts > 1 else 0)
-    x = steps.forward(x, gain, cos_sin, factor, TILE, TURN)
+    x = steps.forward(x, gain, cos_sin, factor, TILE)
     parts.store(indexing.written(target, at, head, TILE), live, x, TURN.writes_adjacent, TILE, TURN)
 
 
@@ -145,7 +145,7 @@ def _backward_blocks(
             x = parts.load(indexing.read(source, at, head, TILE), live, TURN.writes_adjacent, TILE, TURN)
         grad = parts.load(indexing.heads(grads, at, head), live, TURN.reads_adjacent, TILE, TURN)
         cos_sin, factor = angles.per_head(by, at, TURN, head, live), angles.factor(by, at, TILE)[:, None, None]
-        grad, terms = steps.backward(grad, x, gain, cos_sin, factor, TILE, TURN)
+        grad, terms = steps.backward(grad, x, gain, cos_sin, factor, TILE)
         parts.store(indexing.written(target, at, head, TILE), live, grad, TURN.writes_adjacent, TILE, TURN)
         if partials is not None:
             sums = steps.plus(sums, terms)

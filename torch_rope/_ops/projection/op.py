@@ -7,18 +7,18 @@ import torch
 
 from shared_specs import _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._members import Member, Members, Window
 from shared_specs._rotation import decode
 from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.anchor.op import Anchor, Single
 from torch_rope._ops.heads import packing
 from torch_rope._ops.mxfp8.op import Quantize
+from torch_rope._ops.product import choice
 from torch_rope._ops.rotate.op import Rotate, Rotated, rotation_obstacle, tables_need_gradients
 from torch_rope._runtime import backends, dispatch
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 from torch_rope._runtime.sources import Sources
-
-_CHUNKS = (32, 64, 128)  # The values of `rotary_dim` that cut the product's tiles into whole MXFP8 blocks.
 
 
 class Factors(NamedTuple):
@@ -75,31 +75,37 @@ class ProjectQ(_Query):
         query = self._unfused(given, backend)
         return dispatch.run(self._quantize, Single(query), backend) if self.which else [query.contiguous()]
 
+    def _as_member(self, given: Factors) -> tuple[choice.Factors, Members]:
+        """The query, as the product takes it."""
+        factors = choice.Factors(given.x, [given.weight], [], [None], given.sources)
+        return factors, (Member(Window(0, 1, 1), self.width, rotates=True),)
+
     def uses_kernel(self, given: Factors, backend: str) -> bool:
-        if backend == "auto" and not backends.is_hopper(given.x.device):
+        fuses = choice.fuses(*self._as_member(given), decode(self.key), backend, is_quantised=bool(self.which))
+        if self.which and backends.capability_obstacle(given.x.device, 9):
             return False
-        return super().uses_kernel(given, backend)
+        return fuses and super().uses_kernel(given, backend)
 
     def obstacle(self, given: Factors) -> Obstacle | None:
-        x, rotary_dim = given.x, 2 * decode(self.key).pairs
-        if x.itemsize != 2:
-            return Obstacle("the fused projection takes only bfloat16 and float16")
-        if rotary_dim not in _CHUNKS or self.width % rotary_dim:
-            return Obstacle(f"the fused projection needs a rotary_dim in {_CHUNKS} that divides head_dim")
-        if x.shape[-1] % 8 or not x.shape[-1]:
-            return Obstacle("the fused projection needs an input width that is a positive multiple of 8")
-        return rotation_obstacle([x], given.sources, self.key) or backends.capability_obstacle(x.device, 9)
+        return rotation_obstacle([given.x], given.sources, self.key)
 
     def outputs(self, given: Factors) -> list[torch.Tensor]:
         shape = self._shape(given)
         return self._quantize.empty(given.x, shape) if self.which else [given.x.new_empty(shape)]
 
     def kernel(self, plan: Plan, given: Factors, outs: Tensors) -> None:
-        from torch_rope._ops.projection import kernel
+        from torch_rope._ops.rotate import kernel
 
+        (factors, members), rotation = self._as_member(given), decode(self.key)
+        if choice.plan_fused(
+            plan, members, factors, [outs], rotation, self.layout, self._quantize if self.which else None
+        ):
+            return
+        product = packing.as_heads(choice.plan_vendors(plan, factors), self.width, self.layout)
+        query = plan.scratch(*product.shape, dtype=product.dtype) if self.which else outs[0]
+        kernel.launch(plan, [product], [query], given.sources, rotation, self.layout)
         if self.which:
-            self._quantize.zero_padding(plan, outs)
-        kernel.launch(plan, *given, outs, decode(self.key), self.layout, self.which, self.scale_layout == "blocked")
+            self._quantize.kernel(plan, Single(query), outs)
 
     def backward(self, back: Backward[Factors]) -> Gradients:
         return self._backward(back, backends.KERNEL)

@@ -1,12 +1,11 @@
 """`qkv.split` and `qkv.project`."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from shared_specs import _members
-from shared_specs._members import Members, Window
 from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
@@ -21,7 +20,6 @@ from torch_rope._ops.qkv.op.split import Split
 from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.op import flatten, is_tracked
 from torch_rope._runtime.repeats import repeatable
-from torch_rope._runtime.sources import Sources
 
 
 @repeatable
@@ -67,31 +65,13 @@ def split(
     packing = qkv_rules.check_packed(packed, spec, sizes, layout)
     rotated = qkv_rules.check_members(packed, packing, norm, layout)
     steps, sources = arguments.attention(rotated, spec, positions, norm, q_factor, layout, {"packed": packed})
-    return _split([packed], packing.sources(steps, 1), order == "grouped", norm, sources, key, layout, backend)
-
-
-def _split(
-    products: Sequence[torch.Tensor],
-    held: Sequence[tuple[list[int], Members]],
-    is_grouped: bool,
-    norm: QkNorm | None,
-    sources: Sources,
-    key: str,
-    layout: str,
-    backend: str,
-) -> tuple[torch.Tensor, ...]:
-    """`held` is what `Packing.sources` gives for the products."""
-    found: dict[int, torch.Tensor] = {}
-    for packed, (which, members) in zip(products, held, strict=True):
-        members, window = with_copies(members, is_grouped), cast(Window, members[0].window)
-        splits_heads = (is_grouped or (len(held) > 1 and window.size == 1)) and not _members.across_heads(members)
-        if splits_heads:
-            sharding.require_whole_blocks("packed", packed, [packed.ndim - 1], window.total * members[0].unit)
-        packed = packed if packed.stride(-1) == 1 else packed.contiguous()  # Attention needs v's channels side by side.
-        given = Unfinished(packed, _members.weights_of(which, norm), sources)
-        outs = _members.in_order(members, entry.run(Split(key, layout, members, splits_heads), given, backend))
-        found.update(zip(which, outs, strict=True))
-    return tuple([found[at] for at in range(len(found))])
+    members = with_copies(packing.members(steps), order == "grouped")
+    splits_heads = order == "grouped" and not _members.across_heads(members)
+    if splits_heads:
+        sharding.require_whole_blocks("packed", packed, [packed.ndim - 1], packing.channels)
+    packed = packed if packed.stride(-1) == 1 else packed.contiguous()  # Attention needs v's channels side by side.
+    given = Unfinished(packed, _members.weights_of(range(len(members)), norm), sources)
+    return tuple(_members.in_order(members, entry.run(Split(key, layout, members, splits_heads), given, backend)))
 
 
 @repeatable
@@ -117,7 +97,7 @@ def project(
     """`split` of `x @ weight.T + bias`, with the norm and the rotation in the product's own kernel.
 
     `"auto"` takes the framework's product and then `split` wherever those are faster, as for few tokens.
-    With `v_dim`, `gate` or `k_is_v`, every backend takes those two.
+    So does `"triton"` where the fused kernel cannot run: it is for Hopper GPUs, and 16-bit operands.
 
     Args:
         x: In `layout` without its heads, such as `[batch, sequence, K]`.
@@ -136,21 +116,22 @@ def project(
     rotated = qkv_rules.check_members(product, packing, norm, layout)
     steps, sources = arguments.attention(rotated, spec, positions, norm, q_factor, layout, {"x": x})
     matrices = [*weights.values()]
-    if not packing.is_plain:
-        products = [torch.nn.functional.linear(x, *each) for each in zip(matrices, biases.values(), strict=True)]
-        held = packing.sources(steps, len(matrices))
-        return _split(products, held, order == "grouped", norm, sources, key, layout, backend)
-    gains = _members.weights_of_attention(norm)
+    members = with_copies(packing.members(steps), order == "grouped")
+    gains = _members.weights_of(range(len(members)), norm)
     given = Factors(x, matrices, _all_or_none([*biases.values()], matrices), gains, sources)
 
-    is_packed = len(weights) == 1
-    members = with_copies(packing.members(steps), order == "grouped")
-    members = members if is_packed else packing_rules.unpacked_members(members)
-    splits_heads = (order == "grouped" or not is_packed) and not _members.across_heads(members)
-    for name, each in weights.items() if splits_heads else ():
-        sharding.require_whole_blocks(name, each, [0], packing.channels if is_packed else packing.width)
+    if len(matrices) == 1:
+        splits_heads, blocks = order == "grouped", [packing.channels]
+    else:
+        members = packing_rules.unpacked_members(members)
+        splits_heads = packing.gate != "per_group"
+        blocks = packing_rules.Packing(1, 1, *packing[2:]).rows
+    splits_heads = splits_heads and not _members.across_heads(members)
+    for (name, each), block in zip(weights.items(), blocks, strict=True) if splits_heads else ():
+        sharding.require_whole_blocks(name, each, [0], block)
     keeps = any(member.needs_source for member in members) and is_tracked(flatten(given))
-    return tuple(entry.run(Project(key, layout, members, splits_heads, keeps), given, backend)[:3])
+    op = Project(key, layout, members, splits_heads, keeps, packing.gate, packing.k_is_v)
+    return tuple(entry.run(op, given, backend)[: len(members)])
 
 
 def _all_or_none(biases: Sequence[torch.Tensor | None], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

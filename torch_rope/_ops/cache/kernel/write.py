@@ -65,7 +65,7 @@ def _write_block(
     gain = parts.load_weight(weight, TURN.reads_adjacent, TILE, TURN, BLOCKS.tokens)
     cos_sin = angles.per_head(by, at, TURN)
     factor = tl.where(is_past, float("nan"), angles.factor(by, at, TILE))[:, None, None]
-    x = steps.forward(x, gain, cos_sin, factor, TILE, TURN)
+    x = steps.forward(x, gain, cos_sin, factor, TILE)
     if TILE.member.is_returned:
         if INPLACE:
             tl.debug_barrier()  # A channel may be written by another thread than the one that reads it.

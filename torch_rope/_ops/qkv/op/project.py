@@ -1,36 +1,25 @@
 """The QKV product and its split as one op. Its backward pass is the split's, and then torch's own products."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
-from shared_specs._ops import gemm as gemm_rules
-from shared_specs._ops import packing as packing_rules
-from shared_specs._ops import qkv as qkv_rules
+from shared_specs._members import Member, Members
+from shared_specs._ops.packing import Packing
 from shared_specs._rotation import decode
 from torch_rope._ops.heads import packing
 from torch_rope._ops.heads.op import Finish, OnHeads, Unfinished, Weights
+from torch_rope._ops.product import choice
+from torch_rope._ops.product.choice import Factors
 from torch_rope._ops.qkv.op.split import Split
 from torch_rope._ops.rotate.op import Rotate, Rotated, rotation_obstacle
 from torch_rope._runtime import backends, compat, dispatch
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Tensors
-from torch_rope._runtime.sources import Sources
-
-_LEAST_DEPTH_TO_KEEP = 2048  # Below it, storing q and k twice costs as much as a pass of their own.
-
-
-class Factors(NamedTuple):
-    x: torch.Tensor
-    weight: Tensors  # one that has the members' windows, or one for each member
-    bias: Tensors  # as many, or none
-    gain: Weights
-    sources: Sources
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,8 @@ class Project(OnHeads[Factors]):
     name, takes = "qkv_project", Factors
     splits_heads: bool  # whether a mesh may
     keeps: bool  # whether the kernel also stores, from before their steps, the members whose gradient needs that
+    gate: str | None = None  # This and the next say what separate weights hold.
+    k_is_v: bool = False
 
     @property
     def residuals(self) -> int:  # type: ignore[override]
@@ -55,40 +46,50 @@ class Project(OnHeads[Factors]):
         return operands, [dims.replace("h", heads)] * len(self.members)
 
     def uses_kernel(self, given: Factors, backend: str) -> bool:
-        if backend == "auto":
-            sizes = math.prod(given.x.shape[:-1]), given.x.shape[-1], sum([len(each) for each in given.weight])
-            # An export serves every length, and so cannot choose by it.
-            tokens, depth, columns = compat.examples(sizes) if torch.compiler.is_exporting() else sizes
-            if not backends.is_hopper(given.x.device) or (self.keeps and depth < _LEAST_DEPTH_TO_KEEP):
-                return False
-            if not gemm_rules.repays(tokens, depth, columns, backends.processors(given.x.device), self.keeps):
-                return False
-        return super().uses_kernel(given, backend)
+        if not any(member.has_steps for member in self.members):
+            return False
+        fuses = choice.fuses(given, self.members, decode(self.key), backend, keeps=self.keeps)
+        return fuses and super().uses_kernel(given, backend)
 
     def obstacle(self, given: Factors) -> Obstacle | None:
-        found = qkv_rules.fusion_obstacle(given.x, self.members, decode(self.key))
-        return (
-            found
-            or rotation_obstacle([given.x], given.sources, self.key)
-            or backends.capability_obstacle(given.x.device, 9)
-        )
+        return rotation_obstacle([given.x], given.sources, self.key)
 
-    def _products(self, given: Factors) -> Any:
-        """The packed one, or each member's heads."""
+    def _packing(self, given: Factors) -> Packing:
+        """Of separate weights side by side, with the counts of heads that this rank holds."""
+        width: Any = self.members[0].width
+        queries, keys = [int(compat.constant(weight.shape[0])) // width for weight in given.weight[:2]]
+        v_width: Any = self.members[2].width
+        return Packing(queries // (2 if self.gate else 1), keys, width, v_width, self.gate, self.k_is_v)
+
+    def _with_windows(self, given: Factors) -> Members:
+        return self.members if self._is_packed else self._packing(given).members(self.members[:3])
+
+    def _products(self, given: Factors) -> Tensors:
         biases: Weights = given.bias or [None] * len(given.weight)
-        products = [torch.nn.functional.linear(given.x, *each) for each in zip(given.weight, biases, strict=True)]
-        if self._is_packed:
-            return products[0]
-        return [packing.as_heads(x, each.width, self.layout) for x, each in zip(products, self.members, strict=True)]
+        return [torch.nn.functional.linear(given.x, *each) for each in zip(given.weight, biases, strict=True)]
 
     def portable(self, given: Factors) -> Tensors:
         return self.fallback(given, backends.PORTABLE)
 
     def fallback(self, given: Factors, backend: str) -> Tensors:
-        members, x = self.members, self._products(given)
+        members, products = self.members, self._products(given)
         if self._is_packed:
-            split = Split(self.key, self.layout, members, self.splits_heads)
-            return _members.in_order(members, dispatch.run(split, Unfinished(x, given.gain, given.sources), backend))
+            held = [(list(range(len(members))), members)]
+        elif self._packing(given).is_plain:
+            return self._finished(products, given, backend)
+        else:
+            held = self._packing(given).sources(members[:3], len(products))
+        found: dict[int, torch.Tensor] = {}
+        for product, (which, own) in zip(products, held, strict=True):
+            unfinished = Unfinished(product, [given.gain[at] for at in which], given.sources)
+            outs = dispatch.run(Split(self.key, self.layout, own, self.splits_heads), unfinished, backend)
+            found.update(zip(which, _members.in_order(own, outs), strict=True))
+        return [found[at] for at in range(len(members))]
+
+    def _finished(self, products: Tensors, given: Factors, backend: str) -> Tensors:
+        """From a product for each member, in one launch."""
+        members = self.members
+        x = [packing.as_heads(each, members[0].width, self.layout) for each in products]
         xs = _members.with_steps(members, x)
         if not xs:
             outs: Tensors = []
@@ -100,11 +101,8 @@ class Project(OnHeads[Factors]):
         return _members.in_order(members, [*outs, *_members.without_steps(members, x)])
 
     def outputs(self, given: Factors) -> list[torch.Tensor]:
-        weights = [*given.weight] * len(self.members) if self._is_packed else given.weight
-        shapes = [
-            packing.heads_shape(member, (*given.x.shape[:-1], weight.shape[0]), self.layout)
-            for member, weight in zip(self.members, weights, strict=True)
-        ]
+        flat = *given.x.shape[:-1], sum([weight.shape[0] for weight in given.weight])
+        shapes = [packing.heads_shape(member, flat, self.layout) for member in self._with_windows(given)]
         shapes += [shape for shape, each in zip(shapes, self.members, strict=True) if self.keeps and each.needs_source]
         return [packing.empty_heads(given.x, shape, self.layout) for shape in shapes]
 
@@ -113,24 +111,24 @@ class Project(OnHeads[Factors]):
         return [next(rest, None) if member.needs_source else None for member in self.members]
 
     def kernel(self, plan: Plan, given: Factors, outs: Tensors) -> None:
-        from torch_rope._ops.qkv import kernel
+        from torch_rope._ops.heads import kernel
 
-        outs, raws = outs[: len(self.members)], self._by_member(outs[len(self.members) :])
-        kernel.launch(plan, self.members, given, outs, raws, decode(self.key), self.layout)
-
-    def _with_windows(self, given: Factors) -> OnHeads[Any]:
-        """For one packed gradient, with the counts of heads that this rank holds."""
-        if self._is_packed:
-            return self
-        width: Any = self.members[0].width
-        counts = [int(compat.constant(weight.shape[0])) // width for weight in given.weight]
-        return OnHeads(self.key, self.layout, packing_rules.packed_members(self.members, counts, width))
+        members, rotation = self._with_windows(given), decode(self.key)
+        raws = self._by_member(outs[len(members) :])
+        if choice.plan_fused(plan, members, given, list(zip(outs, raws, strict=False)), rotation, self.layout):
+            return
+        kept = [Member(each.window, each.width) for each, raw in zip(members, raws, strict=True) if raw is not None]
+        members = tuple(each.changed(is_copied=not each.has_steps or each.is_copied) for each in (*members, *kept))
+        unfinished = Unfinished(choice.plan_vendors(plan, given), [*given.gain, *[None] * len(kept)], given.sources)
+        kernel.forward(plan, members, unfinished, outs, rotation, self.layout)
 
     def backward(self, back: Backward[Factors]) -> Gradients:
-        given, raw = back.saved, self._by_member(back.residuals)
+        given = back.saved
+        raw: Any = self._by_member(back.residuals)
         if not self.keeps and any(member.needs_source for member in self.members):  # It was traced without gradients.
-            raw = self._products(given)
-        packed, *gains = self._with_windows(given).gradients(back.grads, raw, given.gain, given.sources)
+            raw = torch.cat(list(self._products(given)), -1)
+        on_heads: OnHeads[Any] = OnHeads(self.key, self.layout, self._with_windows(given))
+        packed, *gains = on_heads.gradients(back.grads, raw, given.gain, given.sources)
         x = given.x.flatten(0, -2)
         parts = packed.flatten(0, -2).split([len(each) for each in given.weight], 1)
 
