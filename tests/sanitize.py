@@ -132,7 +132,7 @@ def kernels_in_source(framework):
     return {
         name
         for file in files
-        for name in re.findall(r'(?:def |(?:jobs.run|gemm.product)\(\s*")((?:rope|mhc|mxfp8)_\w+)', file.read_text())
+        for name in re.findall(r'(?:def |jobs.run\(\s*")((?:rope|mhc|mxfp8)_\w+)', file.read_text())
     }
 
 

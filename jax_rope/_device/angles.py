@@ -70,15 +70,14 @@ class Angles:
 
         def on_axis(axis: int) -> Any:
             if positions is not None and not tables:
-                return positions.map(lambda ref: tile.load_along(ref.at[(axis, *outer)].at[run], token_dim))
+                return positions.map(lambda ref: _by_token(ref, axis, tokens, tile))
             return [sides(ref, axis) for ref in tables]
 
         return self.cos_sin(on_axis, lambda ref: tile.load_along(ref.at[jax.ds(first, tile.channels)], 2))
 
     def factor(self, tokens: Sequence[Any], tile: "Tile") -> jax.Array:
         """That of each token, along `tile`."""
-        *outer, run = tokens
-        return tile.load_along(self.sources.factor.at[(0, *outer)].at[run], tile.tiling.token_dim).astype(jnp.float32)
+        return _by_token(self.sources.factor, 0, tokens, tile).astype(jnp.float32)
 
     def cos_sin(
         self, on_axis: Callable[[int], Any], per_pair: Callable[[Any], Any], working: Any = np.float32
@@ -101,6 +100,13 @@ class Angles:
             angles = [_angle(side, table) for side in sides]
             cos, sin = [jnp.cos(angle) for angle in angles], [jnp.sin(angle) for angle in angles]
         return rotation.factors(cos, sin, jax.lax.rsqrt, working)
+
+
+def _by_token(ref: Any, axis: int, tokens: Sequence[Any], tile: "Tile") -> jax.Array:
+    if tile.tiling.heads_vary:
+        return tile.load_along(ref.at[(axis, *tokens)], 0, 1)
+    *outer, run = tokens
+    return tile.load_along(ref.at[(axis, *outer)].at[run], tile.tiling.token_dim)
 
 
 def _angle(positions: Positions, table: Frequencies) -> Any:

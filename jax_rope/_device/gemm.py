@@ -1,12 +1,13 @@
-"""A persistent matrix product, which hands each finished tile of whole heads to an epilogue.
+"""A persistent matrix product for Hopper, whose tiles are finished by a warpgroup of their own.
 
-One warpgroup fetches the operands into a ring of stages, and runs ahead into the next tile while the epilogue works.
-Two more multiply, each for half of a tile's tokens.
+Two warpgroups multiply, each for half of a tile's tokens, and the second also loads. They round the tile, leave it in a
+tray in shared memory, and go on to the next, so the tensor cores never wait for what the third does with it.
 """
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,75 +17,136 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_rope._device.angles import Angles
-from jax_rope._device.fragment import Fragment, fragment_type
+from jax_rope._device import intrinsics
 from jax_rope._device.indexing import divide
-from jax_rope._device.rotate import Pairs, rotate_pairs
 from jax_rope._runtime import backends, launch
-from jax_rope._runtime.sources import picked
-from shared_specs._members import Window
-from shared_specs._ops.gemm import COLUMNS, ROWS
-from shared_specs._ops.mxfp8 import BLOCK
+from shared_specs._ops.gemm import COLUMNS, ROWS, STAGES
 
-DEPTH = STORED = 64  # the columns of x in a stage, and those of a result that go out at once
-_CONSUMERS, _MOST_STAGES = 2, 6
-_SHARED_MEMORY = 224 * 1024  # for the stages and the results. The rest holds barriers and small sums.
+DEPTH = 64  # the columns of x in a stage
+_HALF = ROWS // 2  # the tokens of one multiplying warpgroup
+_LOADER, _FINISHER = 1, 2
 
 
-class Part(NamedTuple):
-    """Heads that the epilogue treats alike. No tile spans two parts."""
-
-    weight: int  # which one
-    heads: int
-    window: Window  # on the weight's heads
-
-    def in_weight(self, head: Any) -> Any:
-        run, within = divide(head, self.window.size)
-        return run * self.window.total + self.window.first + within
+class Schedule(NamedTuple):
+    group: int  # The tray has its tokens in groups of so many.
+    padding: int  # columns after each, which put the next on other banks. No vector may be longer.
+    band: int  # Tiles go down a band of so many before they go across, so that its tokens stay in L2.
 
 
-class Finished:
-    """One warpgroup's share of a tile. As a `steps.Holder`, its parts are whole heads."""
+class _Ring(NamedTuple):
+    """The stages of the operands, with a barrier for each that is loaded, and one for each that is free again."""
 
-    def __init__(
-        self, fragment: Fragment, first: Any, heads: Sequence[Any], product: jax.Array, stage: Any, shared: Any
-    ) -> None:
-        width = fragment.channels
-        self.fragment, self.tokens, self.heads, self.shared = fragment, jax.ds(first, len(product)), heads, shared
-        self.values = [product[:, at * width : (at + 1) * width] for at in range(len(heads))]
-        self._stage, self._stores = stage, 0
+    lefts: Any
+    rights: Any
+    loaded: Any
+    free: Any
 
-    def mean(self, a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
-        return [(one * other).sum(1) * (1 / self.fragment.channels) for one, other in zip(a, b, strict=True)]
 
-    def scaled(self, values: Sequence[jax.Array], by: Sequence[jax.Array]) -> list[jax.Array]:
-        return [value * self.fragment.repeat(each, [0]) for value, each in zip(values, by, strict=True)]
+class _Tray(NamedTuple):
+    tile: Any
+    full: Any
+    empty: Any
 
-    def rotated(self, values: Sequence[jax.Array], angles: Angles) -> list[jax.Array]:
-        """The heads share their cos and sin, of which a thread holds only some at a time."""
-        rotation, whole = angles.rotation, self.fragment
-        read, written = Pairs.read(rotation, whole.channels), Pairs.written(rotation, whole.channels)
-        size = min(rotation.pairs, 4096 // whole.shape[0])
-        kept, end = rotation.kept_start(), whole.channels - 2 * rotation.pairs
-        tile = dataclasses.replace(whole, channels=size, per_vector=1 if read.adjacent else 2)
-        pieces = [{kept: value[:, kept : kept + end]} if end else {} for value in values]
-        for first in range(0, rotation.pairs, size):
-            cos_sin = angles.load([self.tokens], tile, first)
-            for value, placed in zip(values, pieces, strict=True):
-                pair = read.load(lambda part, start, value=value: value[:, start : start + part.channels], tile, first)  # type: ignore[misc]
-                for part, start, piece in written.place(tile, first, *rotate_pairs(*pair, *cos_sin)):
-                    placed[start] = tile.in_twos(piece) if part.per_vector == 1 else piece
-        return [whole.side_by_side([placed[start] for start in sorted(placed)]) for placed in pieces]
 
-    def store(self, ref: Any, column: Any, value: jax.Array) -> None:
-        """Into `[tokens, channels]`, through two buffers of shared memory in turn."""
-        for first in range(0, value.shape[1], STORED):
-            buffer = self._stage.at[self._stores % 2]
-            plgpu.wait_smem_to_gmem(min(self._stores, 1), wait_read_only=True)
-            buffer[...] = value[:, first : first + STORED].astype(ref.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, ref.at[self.tokens, jax.ds(pl.multiple_of(column + first, STORED), STORED)])
-            self._stores += 1
+@dataclasses.dataclass(frozen=True)
+class _Grid:
+    """Which tiles a program takes. There are no masks, so a last tile that would be short moves back."""
+
+    tokens: int
+    firsts: tuple[int, ...]  # the product's first column from each weight
+    columns: int
+    steps: int  # for each tile
+    band: int
+    processors: int
+
+    @property
+    def width(self) -> int:
+        return min(COLUMNS, self.columns)
+
+    @property
+    def box(self) -> int:
+        """The columns of one load, which never spans two weights."""
+        return self.width if len(self.firsts) == 1 else math.gcd(self.width, self.columns, *self.firsts)
+
+    @property
+    def _counts(self) -> tuple[int, int]:
+        return pl.cdiv(self.tokens, ROWS), pl.cdiv(self.columns, COLUMNS)
+
+    @property
+    def programs(self) -> int:
+        return min(math.prod(self._counts), self.processors)
+
+    def turns(self, program: Any) -> Any:
+        return divide(math.prod(self._counts) - program + self.programs - 1, self.programs)[0]
+
+    def place(self, program: Any, turn: Any) -> tuple[Any, Any]:
+        """A tile's first token and column."""
+        down, across = self._counts
+        bands, within = divide(program + turn * self.programs, self.band * across)
+        in_whole, in_last = divide(within, self.band), divide(within, down % self.band or self.band)
+        column, row = (lax.select(bands < down // self.band, *each) for each in zip(in_whole, in_last, strict=True))
+        row = lax.min((bands * self.band + row) * ROWS, jnp.int32(self.tokens - ROWS))
+        column = lax.min(column * COLUMNS, jnp.int32(self.columns - self.width))
+        return pl.multiple_of(row, 8), pl.multiple_of(column, 8)
+
+
+def _load_stage(grid: _Grid, program: Any, x: Any, weights: Sequence[Any], ring: _Ring, step: Any) -> None:
+    """`step` counts over all the program's tiles."""
+    turn, done = divide(step, grid.steps)
+    row, column = grid.place(program, turn)
+    stage, terms = divide(step, STAGES)[1], jax.ds(done * DEPTH, DEPTH)
+
+    def copy(source: Any, first: Any, target: Any) -> None:
+        plgpu.copy_gmem_to_smem(source.at[jax.ds(first, target.shape[0]), terms], target, ring.loaded.at[stage])
+
+    @pl.when(turn < grid.turns(program))
+    def _() -> None:
+        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(ring.free.at[stage]))
+        copy(x, row, ring.lefts.at[stage])
+        for start in range(0, grid.width, grid.box):
+            for weight, first in zip(weights, grid.firsts, strict=True):
+                own, target = pl.multiple_of(column + start - first, 8), ring.rights.at[stage, jax.ds(start, grid.box)]
+                holds = len(weights) == 1 or (own >= 0) & (own < weight.shape[0])
+                pl.when(holds)(functools.partial(copy, weight, own, target))
+
+
+def _multiply(
+    grid: _Grid, turns: Any, load_stage: Callable[[Any], None], ring: _Ring, tray: _Tray, interpret: bool
+) -> None:
+    group = lax.axis_index("group")
+    own, in_tray = (jax.ds(group * half, half) for half in (_HALF, tray.tile.shape[0] // 2))
+
+    def release(step: Any) -> None:
+        plgpu.barrier_arrive(ring.free.at[divide(step, STAGES)[1]])
+        pl.when(group == _LOADER)(lambda: load_stage(step + STAGES))
+
+    def summed(start: Any, total: Any) -> jax.Array:
+        @pl.loop(start, start + grid.steps)
+        def _(step: Any) -> None:
+            stage = divide(step, STAGES)[1]
+            plgpu.barrier_wait(ring.loaded.at[stage])
+            plgpu.wgmma(total, ring.lefts.at[stage, own], ring.rights.at[stage].transpose((1, 0)))
+            plgpu.wgmma_wait(1)  # The step before has ended.
+            pl.when(step > start)(lambda: release(step - 1))
+
+        return total[...]
+
+    pl.when(group == _LOADER)(lambda: pl.loop(jnp.int32(0), jnp.int32(STAGES))(load_stage))
+
+    @pl.loop(0, turns)
+    def _(turn: Any) -> None:
+        start = turn * grid.steps
+        sums = pl.run_scoped(functools.partial(summed, start), plgpu.ACC((_HALF, grid.width), jnp.float32))
+        release(start + grid.steps - 1)
+        pl.when(turn > 0)(lambda: plgpu.barrier_wait(tray.empty))
+        intrinsics.store_sums(tray.tile.at[in_tray], sums.astype(tray.tile.dtype), interpret)
+        plgpu.barrier_arrive(tray.full)
+
+    if interpret:  # It insists that every arrival is awaited.
+        plgpu.barrier_wait(tray.empty)
+        for stage in range(STAGES):
+            was_used = (group == _LOADER) & (stage < turns * grid.steps)
+            pl.when(was_used)(functools.partial(plgpu.barrier_wait, ring.free.at[stage]))
 
 
 def _swizzled(shape: Sequence[int], dtype: Any) -> Any:
@@ -94,140 +156,44 @@ def _swizzled(shape: Sequence[int], dtype: Any) -> Any:
 
 
 def product(
-    name: str,
     x: jax.Array,
     weights: Sequence[jax.Array],
-    parts: Sequence[Part],
-    width: int,
-    epilogue: Callable[..., None],
+    finish: Callable[..., None],
     operands: Any,
     outs: Sequence[tuple[Sequence[int], Any]],
-    band: int,
+    schedule: Schedule,
     interpret: bool,
 ) -> list[jax.Array]:
-    """`x @ weight.T`, for `[tokens, depth]` as `padded` leaves it, in heads of `width` channels.
+    """`x @ weight.T`, with the weights side by side. x has at least a tile of tokens, in runs of 8.
 
-    It calls `epilogue(the part's number, finished, *operands, *outs)`. All that `Finished.store` writes has the dtype
-    of the first of `outs`. A last tile that would be short repeats tokens or a head, since there are no masks.
-    Tiles go down a `band` of that many before they go across, so that its tokens stay in L2.
+    It calls `finish(the tray, the tile's width, its first token, its first column, *operands, *outs)` on references.
     """
-    tokens, steps = len(x), x.shape[1] // DEPTH
-    per_tile, own_rows = COLUMNS // width, ROWS // _CONSUMERS
-    *firsts, across = itertools.accumulate((-(-part.heads // per_tile) for part in parts), initial=0)
-    down = -(-tokens // ROWS)
-    programs = min(down * across, 2 if interpret else backends.processors())
-    staged = _CONSUMERS * 2 * own_rows * STORED * jnp.dtype(outs[0][1]).itemsize
-    stages = min(_MOST_STAGES, (_SHARED_MEMORY - staged) // ((ROWS + per_tile * width) * DEPTH * 2))
+    *firsts, columns = itertools.accumulate(map(len, weights), initial=0)
+    processors = 2 if interpret else backends.processors()
+    grid = _Grid(len(x), tuple(firsts), columns, x.shape[1] // DEPTH, schedule.band, processors)
 
-    def tiles_of(program: Any) -> Any:
-        return divide(down * across - program + programs - 1, programs)[0]
+    def rope_project(program: Any, x: Any, weights: Any, operands: Any, *rest: Any) -> None:
+        *outs, ring, tray = rest
+        group, turns = lax.axis_index("group"), grid.turns(program)
+        load_stage = functools.partial(_load_stage, grid, program, x, weights, ring)
+        pl.when(group < _FINISHER)(lambda: _multiply(grid, turns, load_stage, ring, tray, interpret))
 
-    def each_tile(program: Any, work: Callable[[Any, Any, Any], None]) -> None:
-        """`work(its first step, its first token, its column)`"""
-
-        def visit(turn: Any, _: None) -> None:
-            bands, within = divide(program + turn * programs, band * across)
-            height = lax.min(down - bands * band, jnp.int32(band))
-            row = (bands * band + lax.rem(within, height)) * ROWS
-            work(turn * steps, pl.multiple_of(lax.min(row, jnp.int32(tokens - ROWS)), 8), lax.div(within, height))
-
-        lax.fori_loop(0, tiles_of(program), visit, None)
-
-    def for_its_part(column: Any, work: Callable[[int, list[Any]], None]) -> None:
-        for at, (part, first) in enumerate(zip(parts, firsts, strict=True)):
-            heads = [lax.min((column - first) * per_tile + each, jnp.int32(part.heads - 1)) for each in range(per_tile)]
-            pl.when((column >= first) & (column < [*firsts, across][at + 1]))(functools.partial(work, at, heads))
-
-    def body(program: Any, x: Any, weights: Any, operands: Any, *rest: Any) -> None:
-        *outs, lefts, rights, staging, shared, full, empty = rest
-        group = lax.axis_index("group")
-
-        def fetch(start: Any, row: Any, column: Any) -> None:
-            def of_part(at: int, heads: list[Any]) -> None:
-                @pl.loop(0, steps)
-                def _(step: Any) -> None:
-                    slot, terms = divide(start + step, stages)[1], jax.ds(step * DEPTH, DEPTH)
-                    pl.when(start + step >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
-                    barrier = full.at[slot]
-                    plgpu.copy_gmem_to_smem(x.at[jax.ds(row, ROWS), terms], lefts.at[slot], barrier)
-                    for place, head in enumerate(heads):
-                        source = weights[parts[at].weight].at[jax.ds(parts[at].in_weight(head) * width, width), terms]
-                        plgpu.copy_gmem_to_smem(source, rights.at[slot, jax.ds(place * width, width)], barrier)
-
-            for_its_part(column, of_part)
-
-        def multiply(start: Any, row: Any, column: Any) -> None:
-            own = group * own_rows
-
-            def release(step: Any) -> None:
-                plgpu.barrier_arrive(empty.at[divide(start + step, stages)[1]])
-
-            def summed(total: Any) -> jax.Array:
-                @pl.loop(0, steps)
-                def _(step: Any) -> None:
-                    slot = divide(start + step, stages)[1]
-                    plgpu.barrier_wait(full.at[slot])
-                    plgpu.wgmma(total, lefts.at[slot, jax.ds(own, own_rows)], rights.at[slot].transpose((1, 0)))
-                    plgpu.wgmma_wait(1)  # So the one before has read its stage.
-                    pl.when(step > 0)(lambda: release(step - 1))
-
-                return total[...]
-
-            found = pl.run_scoped(summed, plgpu.ACC((own_rows, per_tile * width), jnp.float32))
-            release(steps - 1)
-
-            def finish(at: int, heads: list[Any]) -> None:
-                fragment = fragment_type(interpret).of(own_rows, width)
-                epilogue(
-                    at,
-                    Finished(fragment, row + own, heads, found, staging.at[group], shared.at[group]),
-                    *operands,
-                    *outs,
-                )
-
-            for_its_part(column, finish)
-
-        @pl.when(group == _CONSUMERS)
+        @pl.when(group == _FINISHER)
         def _() -> None:
-            if not interpret:
-                plgpu.set_max_registers(40, action="decrease")
-            each_tile(program, fetch)
-            if interpret:  # It insists that every arrival is awaited.
-                for slot in range(stages):
-                    pl.when(slot < tiles_of(program) * steps)(functools.partial(plgpu.barrier_wait, empty.at[slot]))
+            @pl.loop(0, turns)
+            def _(turn: Any) -> None:
+                plgpu.barrier_wait(tray.full)
+                finish(tray.tile, grid.width, *grid.place(program, turn), *operands, *outs)
+                intrinsics.barrier(interpret)
+                plgpu.barrier_arrive(tray.empty)
 
-        @pl.when(group < _CONSUMERS)
-        def _() -> None:
-            if not interpret:
-                plgpu.set_max_registers(232, action="increase")
-            each_tile(program, multiply)
-            plgpu.wait_smem_to_gmem(0)
-
-    body.__name__ = name
-    scratch = [
-        _swizzled((stages, ROWS, DEPTH), x.dtype),
-        _swizzled((stages, per_tile * width, DEPTH), x.dtype),
-        _swizzled((_CONSUMERS, 2, own_rows, STORED), outs[0][1]),
-        plgpu.SMEM((_CONSUMERS, 4, BLOCK), jnp.int32),
-        plgpu.Barrier(num_arrivals=1 + per_tile, num_barriers=stages),
-        plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=stages),
-    ]
-    more = {"scratch_types": scratch, "num_threads": _CONSUMERS + 1, "thread_name": "group"}
-    return launch.run(body, (x, weights, operands), outs, programs, interpret, **more)
-
-
-def padded(x: jax.Array, angles: Angles) -> tuple[jax.Array, Angles]:
-    """`x` as `[tokens, depth]`, and sources with an entry for each token: at least a tile, in runs of 8."""
-    shape, sources = x.shape[:-1], picked(angles.sources)
-    tokens = x.size // x.shape[-1]
-    missing = max(ROWS - tokens, -tokens % 8)
-
-    def flat(array: jax.Array, lead: int, trailing: Sequence[int]) -> jax.Array:
-        array = array.reshape(*array.shape[:lead], tokens, *trailing)
-        return jnp.pad(array, [(0, missing * (dim == lead)) for dim in range(array.ndim)])
-
-    def per_token(part: jax.Array) -> jax.Array:
-        trailing = part.shape[len(shape) + 2 :]
-        return flat(jnp.broadcast_to(part, (len(part), *shape, 1, *trailing)), 1, trailing)
-
-    return flat(x, 0, x.shape[-1:]), angles.with_sources(sources.map(per_token))
+    ring = _Ring(
+        _swizzled((STAGES, ROWS, DEPTH), x.dtype),
+        _swizzled((STAGES, grid.width, DEPTH), x.dtype),
+        plgpu.Barrier(num_arrivals=1 + grid.width // grid.box, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+    )
+    tile = plgpu.SMEM((ROWS // schedule.group, schedule.group, grid.width + schedule.padding), x.dtype)
+    tray = _Tray(tile, plgpu.Barrier(num_arrivals=2), plgpu.Barrier())
+    more = {"scratch_types": [ring, tray], "num_threads": _FINISHER + 1, "thread_name": "group"}
+    return launch.run(rope_project, (x, weights, operands), outs, grid.programs, interpret, **more)

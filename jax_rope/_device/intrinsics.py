@@ -1,4 +1,4 @@
-"""Register layouts and shuffles. All use of Mosaic GPU below the Pallas level is here, or in `fragment`."""
+"""Register layouts and shuffles. All use of Mosaic GPU below the Pallas level is here, or in `scatter`."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ def _shared_out(count: int, sizes: Sequence[int], order: Sequence[int]) -> list[
     return shares
 
 
-def as_array(registers: Any, layout: Any, shape: Sequence[int], is_signed: bool | None = None) -> Any:
+def _as_array(registers: Any, layout: Any, shape: Sequence[int], is_signed: bool | None = None) -> Any:
     layout = layout.to_mgpu()
     registers = registers.reshape(layout.registers_shape(tuple(shape)))
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
@@ -55,6 +55,35 @@ def _two_rows(lefts: Sequence[Any], rights: Sequence[Any], totals: Sequence[Any]
             found = [llvm.extractvalue(f32, four, [index]) for index in range(4)]
         sums[0][first : first + 2], sums[1][first : first + 2] = found[:2], found[2:]
     return [vector.from_elements(total.type, row) for total, row in zip(totals, sums, strict=False)]
+
+
+def _store(ref: Any, value: jax.Array, layout: Any) -> None:
+    """Plain assignment refuses single elements, and from jax 0.12 anything but whole cache lines."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def write(_: Any, memory: Any, registers: Any) -> None:
+        registers.store_untiled(memory, optimized=False)
+
+    write(ref, value)
+
+
+def barrier(interpret: bool) -> None:
+    """Among the threads of a warpgroup, of which the interpreter has only one."""
+    if not interpret:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def store_sums(ref: Any, sums: jax.Array, interpret: bool) -> None:
+    """From the registers where `wgmma` leaves them, to the first columns of `[groups, a group's rows, columns]`.
+
+    The whole warpgroup has stored its share when this returns.
+    """
+    rows, columns = sums.shape
+    if interpret:
+        ref[:, :, :columns] = sums.reshape(*ref.shape[:2], columns)
+    else:
+        _store(ref.reshape(rows, ref.shape[2]).at[:, :columns], sums, plgpu.Layout.WGMMA)
+    barrier(interpret)
 
 
 @dataclass(frozen=True)
@@ -156,7 +185,7 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(self.along((0, 1)),), return_type=result)
         def relabel(_: Any, array: Any) -> Any:
-            return as_array(array.registers, layout, rows.shape)
+            return _as_array(array.registers, layout, rows.shape)
 
         return relabel(rows)
 
@@ -175,7 +204,7 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout))
         def write(_: Any, memory: Any, array: Any) -> None:
-            as_array(array.registers, by_warp, shape).reduce("add", 1).store_untiled(memory, optimized=False)
+            _as_array(array.registers, by_warp, shape).reduce("add", 1).store_untiled(memory, optimized=False)
 
         write(ref, value)
 
@@ -197,7 +226,7 @@ class Tile:
         return self.load(ref.reshape(ref.shape[0], 1, -1).at[:, :, first : first + self.channels])
 
     def barrier(self) -> None:
-        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        barrier(isinstance(self, InterpretedTile))
 
     def zeros(self) -> jax.Array:
         return self._cast(jnp.zeros(self.shape, jnp.float32))
@@ -210,13 +239,7 @@ class Tile:
 
     def store(self, ref: Any, value: jax.Array, dims: Sequence[int] = (0, 1, 2)) -> None:
         """`ref` and `value` span `dims`."""
-
-        # Plain assignment refuses single elements, and from jax 0.12 anything but whole cache lines.
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.along(dims)))
-        def write(_: Any, memory: Any, registers: Any) -> None:
-            registers.store_untiled(memory, optimized=False)
-
-        write(ref, value)
+        _store(ref, value, self.along(dims))
 
     def multiply_add(self, a: jax.Array, b: jax.Array, b_tile: "Tile", total: jax.Array) -> jax.Array:
         """`total + a @ b.T` for the tiles of `mma`, with `b` as `mma.arranged` leaves it."""
@@ -229,7 +252,7 @@ class Tile:
             for row in range(0, len(totals), 2):
                 for offset, register in enumerate(_two_rows(lefts[row : row + 2], rights, totals[row : row + 2])):
                     registers[row + offset] = register
-            return as_array(registers, self.layout, self.shape)
+            return _as_array(registers, self.layout, self.shape)
 
         return multiply(a, b, total)
 
@@ -258,7 +281,7 @@ class Tile:
         registers = np.empty(first.registers.size, object)
         for index, (a, b) in enumerate(zip(first.registers.flat, second.registers.flat, strict=True)):
             registers[index] = vector.shuffle(a, b, picks)
-        return as_array(registers, self.layout, self.shape)
+        return _as_array(registers, self.layout, self.shape)
 
 
 class InterpretedTile(Tile):
@@ -281,9 +304,6 @@ class InterpretedTile(Tile):
 
     def load_joined(self, ref: Any, first: int) -> jax.Array:
         return ref[...].reshape(ref.shape[0], 1, -1)[:, :, first : first + self.channels]
-
-    def barrier(self) -> None:
-        """There is only one thread."""
 
     def iota(self, dim: int) -> jax.Array:
         return jax.lax.broadcasted_iota(jnp.int32, self.shape, dim)

@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_rope._device.angles import Angles, Sides
-from jax_rope._device.indexing import Block, Load, Piece, merged, merged_sources
+from jax_rope._device.indexing import Load, Piece, merged, merged_sources
 from jax_rope._device.intrinsics import tile_type
 from jax_rope._device.reduce import total
 from jax_rope._device.rotate import Pairs, pairs_per_vector, rotate_pairs
 from jax_rope._device.steps import Parts, times
-from jax_rope._device.tiling import THREADS, WARP, Tuning, choose_tiling, runs, whole_tokens
+from jax_rope._device.tiling import THREADS, WARP, Tiling, Tuning, choose_tiling, runs, whole_tokens
 from jax_rope._runtime.slices import Heads, copied, window_of
 from shared_specs._members import Member, Window
 from shared_specs._rotation import Rotation
@@ -28,46 +29,23 @@ class _Operands(NamedTuple):
     angles: Angles | None
 
 
-class WholeHeads:
+class HeadParts:
     """A block's heads, each within one warp, so that a head's sums need no shared memory.
 
-    Their parts are the two channels of each run of pairs, and then the runs of the other channels. For a norm across
-    heads, a block is one token.
+    Their parts are the two channels of each run of pairs, and then the runs of the other channels.
     """
 
     def __init__(
-        self,
-        member: Member,
-        x: Heads,
-        weight: Any,
-        angles: Angles,
-        head_axis: int,
-        tuning: Tuning,
-        interpret: bool,
-        written: Window | None = None,
+        self, member: Member, width: int, angles: Angles, tiling: Tiling, itemsize: int, tuning: Tuning, interpret: bool
     ) -> None:
-        """`written` is the result's window, if that is part of a packed array."""
-        sources, rotation = angles.sources, angles.rotation
+        rotation = angles.rotation
         if not member.rotates:
             rotation = dataclasses.replace(rotation, pairing="half", placement="leading", frequencies=())
-        self.width = x.shape[-1]
-        self.read, self.written = Pairs.read(rotation, self.width), Pairs.written(rotation, self.width)
+        self.width, self.tiling = width, tiling
+        self.read, self.written = Pairs.read(rotation, width), Pairs.written(rotation, width)
         self._across = member.across_heads
-        window = written or window_of(x)
-        if window and window.in_channels:
-            aligned = math.gcd(window.first, window.total, window.step) * x.dtype.itemsize
-            tuning = dataclasses.replace(tuning, vector_bytes=math.gcd(tuning.vector_bytes, aligned))
-        if self._across:
-            self.tiling = whole_tokens(x.shape, sources.token_shape, head_axis)
-            x = copied(x) if window and window.size < x.shape[-2] else x  # A block's heads must be neighbours.
-            weight = None if weight is None else weight.reshape(-1, self.width)
-        else:
-            itemsize = x.dtype.itemsize
-            self.tiling = choose_tiling(x.shape, sources.token_shape, itemsize, sources.picks_rows, tuning, window)
-        self._has_factors = member.has_factor and sources.factor is not None
-        by = angles.with_sources(merged_sources(sources, self.tiling)) if member.rotates or self._has_factors else None
-        self.operands = _Operands(merged(x, self.tiling), weight, by)
-        self._place(rotation, x.dtype.itemsize, tuning, interpret)
+        self._has_factors = member.has_factor and angles.sources.factor is not None
+        self._place(rotation, itemsize, tuning, interpret)
 
     def _place(self, rotation: Rotation, itemsize: int, tuning: Tuning, interpret: bool) -> None:
         """Chooses the registers of each part."""
@@ -99,13 +77,13 @@ class WholeHeads:
         placed = [piece for run in self._pairs for piece in pairs.place(*run, next(values), next(values))]
         return placed + [Piece(*run, next(values)) for run in self._kept]
 
-    def cos_sin(self, angles: Angles, block: Block) -> list[tuple[Sides, Sides]]:
+    def cos_sin(self, angles: Angles, tokens: Sequence[Any]) -> list[tuple[Sides, Sides]]:
         """Load these before the steps begin: no load can move above the barrier of a norm across heads."""
-        return [angles.load(block.tokens, tile, first) for tile, first in self._pairs]
+        return [angles.load(tokens, tile, first) for tile, first in self._pairs]
 
-    def factors(self, angles: Angles, block: Block) -> list[Any]:
+    def factors(self, angles: Angles, tokens: Sequence[Any]) -> list[Any]:
         """For each part. They are 1 for a member or a call that has none."""
-        return [angles.factor(block.tokens, tile) if self._has_factors else jnp.float32(1) for tile in self.tiles]
+        return [angles.factor(tokens, tile) if self._has_factors else jnp.float32(1) for tile in self.tiles]
 
     def rotated(self, parts: Parts, cos_sin: list[tuple[Sides, Sides]]) -> Parts:
         values, rotated = iter(parts), list[jax.Array]()
@@ -124,3 +102,34 @@ class WholeHeads:
 
     def scaled(self, parts: Parts, by: jax.Array) -> Parts:
         return times(parts, [by if self._across else tile.per_row(by) for tile in self.tiles])
+
+
+class WholeHeads(HeadParts):
+    """Those of an array in memory, cut into blocks. For a norm across heads, a block is one token."""
+
+    def __init__(
+        self,
+        member: Member,
+        x: Heads,
+        weight: Any,
+        angles: Angles,
+        head_axis: int,
+        tuning: Tuning,
+        interpret: bool,
+        written: Window | None = None,
+    ) -> None:
+        """`written` is the result's window, if that is part of a packed array."""
+        sources, itemsize = angles.sources, x.dtype.itemsize
+        window = written or window_of(x)
+        if window and window.in_channels:
+            aligned = math.gcd(window.first, window.total, window.step) * itemsize
+            tuning = dataclasses.replace(tuning, vector_bytes=math.gcd(tuning.vector_bytes, aligned))
+        if member.across_heads:
+            tiling = whole_tokens(x.shape, sources.token_shape, head_axis)
+            x = copied(x) if window and window.size < x.shape[-2] else x  # A block's heads must be neighbours.
+            weight = None if weight is None else weight.reshape(-1, x.shape[-1])
+        else:
+            tiling = choose_tiling(x.shape, sources.token_shape, itemsize, sources.picks_rows, tuning, window)
+        super().__init__(member, x.shape[-1], angles, tiling, itemsize, tuning, interpret)
+        by = angles.with_sources(merged_sources(sources, tiling)) if member.rotates or self._has_factors else None
+        self.operands = _Operands(merged(x, tiling), weight, by)

@@ -1,5 +1,6 @@
 """MXFP8's arithmetic, on float32. The Pallas kernel and the XLA backend both run this code."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,13 @@ def codes(x: jax.Array, scales: jax.Array, spread: Callable[[jax.Array], jax.Arr
         scaled = jnp.clip(scaled, -mxfp8_rules.LARGEST_CODE, mxfp8_rules.LARGEST_CODE)
         return jnp.where(scaled == scaled, scaled.astype(CODE).view(jnp.uint8), mxfp8_rules.NAN_CODE).view(CODE)
     return scaled.astype(CODE)
+
+
+def blocks(tile: Any, x: jax.Array, dim: int, flushes: bool) -> tuple[jax.Array, jax.Array]:
+    """The codes and the scales of a kernel's tile, which has one block along `dim`."""
+    scales = scale(magnitude(x).max(dim))
+    spread = functools.partial(tile.repeat, dims=[each for each in range(3) if each != dim])
+    return codes(x, scales, spread, flushes), scales.astype(jnp.uint8)
 
 
 def zero_padding(scales: jax.Array, rows: int, columns: int) -> jax.Array:

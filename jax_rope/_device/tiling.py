@@ -36,7 +36,7 @@ class Tiling:
     shape: tuple[int, ...]  # x without its channels, after merging dimensions
     varies: tuple[bool, ...]  # whether positions vary along each
     block: tuple[int, int]
-    heads_vary: bool = False  # whether tables differ by head all the same
+    heads_vary: bool = False  # whether the sources differ by head all the same
 
     @property
     def token_dim(self) -> int:

@@ -10,7 +10,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_rope._runtime import backends, dispatch
 from jax_rope._runtime.op import Op
+from shared_specs._backends import Obstacle
+from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
+from shared_specs._rotation import Rotation
 
 Steps = Callable[[Any, Sequence[jax.Array]], Sequence[jax.Array]]  # of the operands, and of what the kernel kept
 _DEEPEST = 4096  # Beyond it, XLA's product gains more on ours than the pass costs.
@@ -23,10 +26,17 @@ def may_fuse(x: Any, backend: str) -> bool:
     return backend != backends.PORTABLE
 
 
+def obstacle(x: Any, members: Members, rotation: Rotation, is_quantised: bool = False) -> Obstacle | None:
+    """The kernel has no masks, and reads shared memory only at multiples of 16 bytes."""
+    if x.shape[-1] % 64 or rotation.pairs % 8 or not gemm_rules.fits(x, members, rotation, is_quantised):
+        return Obstacle("the fused product does not take these heads", expected=True)
+    return backends.wgmma_obstacle()
+
+
 def fuses(op: Op, given: Any, channels: int, backend: str, may_keep: bool = False) -> bool:
-    """A named backend always does. `given.x` is the product's left side."""
+    """A named backend does wherever it can. `given.x` is the product's left side."""
     if backend != "auto":
-        return True
+        return op.obstacle(given) is None
     tokens, depth = math.prod(given.x.shape[:-1]), given.x.shape[-1]
     if backends.obstacle(op, jax.tree.map(jax.typeof, given), "cuda") or tokens % 8:
         return False

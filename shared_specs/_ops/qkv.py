@@ -3,16 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shared_specs import _checks, _layouts, _members
-from shared_specs._backends import Obstacle
-from shared_specs._members import Members
-from shared_specs._ops import gemm as gemm_rules
+from shared_specs import _checks, _layouts
 from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.packing import Packing
 from shared_specs._qk_norm import QkNorm
-from shared_specs._rotation import Rotation
 from shared_specs._values import constant, flag, integer
 
 
@@ -82,15 +78,6 @@ def check_members(packed: Any, packing: Packing, norm: QkNorm | None, layout: st
     members = [_checks.Unmade(shape, packed.dtype) for shape in packing.shapes(packed.shape, layout)]
     qk_norm_rules.check_weights(norm_weights(norm), members, layout, norm is not None and norm.across_heads)
     return {"the resulting q": members[0], "the resulting k": members[1]}
-
-
-def fusion_obstacle(x: Any, members: Members, rotation: Rotation) -> Obstacle | None:
-    """What keeps the norm and the rotation out of the product's epilogue. Two steps are then no surprise."""
-    if {member.width for member in members} not in ({64}, {128}, {256}):
-        return Obstacle("the fused projection takes heads of 64, 128 or 256 channels", expected=True)
-    if _members.across_heads(members):
-        return Obstacle("the fused projection sees too few heads at once for a norm across them", expected=True)
-    return gemm_rules.obstacle(x, rotation)
 
 
 def initial_bound(features: int) -> float:

@@ -195,11 +195,11 @@ def test_project_q_refuses(backend, spec, options, message):
 @recent_kernels
 def test_a_product_of_whole_tiles_gives_both_directions_in_either_layout_of_scales(backend):
     call = Projection(backend, Case("tiles", DEEPSEEK, ((2, 192),), "thd", length=1120 if GPU else 160), 64, "bfloat16")
-    plain, exact = call(call.arrays(), "both"), call.exact("both")
-    if backend.name == "triton":  # It rounds the product and the query, as separate kernels would.
-        product = (call.x @ call.weight.T).astype(ml_dtypes.bfloat16).astype(np.float32).reshape(-1, 2, 192)
-        query = reference.apply(product, call.spec, call.positions, layout="thd")
-        exact = reference.mxfp8.quantize(query.astype(ml_dtypes.bfloat16).astype(np.float32), "both")
+    plain = call(call.arrays(), "both")
+    # The product and the query are rounded, as separate kernels would round them.
+    product = (call.x @ call.weight.T).astype(ml_dtypes.bfloat16).astype(np.float32).reshape(-1, 2, 192)
+    query = reference.apply(product, call.spec, call.positions, layout="thd")
+    exact = reference.mxfp8.quantize(query.astype(ml_dtypes.bfloat16).astype(np.float32), "both")
     call.options["scale_layout"] = "blocked"
     for which in ("rowwise", "columnwise"):
         values = backend.numpy(plain.dequantize(which))

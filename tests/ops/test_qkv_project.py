@@ -1,13 +1,14 @@
 """`qkv.project` in both frameworks."""
 
 import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from shared_specs import QkNorm, RopeSpec, Tables, UnsupportedError, mrope_axes, reference
+from shared_specs import QkNorm, RopeSpec, Tables, mrope_axes, reference
 from shared_specs._testing.accuracy import half_ulp
 from tests.backends import assert_near, frameworks, largest, noise, recent_backends, recent_kernels
 from tests.machine import GPU
@@ -80,21 +81,24 @@ SPECS = {
 }
 
 
-def _rounded_first(dtype):
-    """The reference for a kernel that rounds the product, as torch's does. Float32 holds these sums exactly."""
+def _rounded_first(dtype, rounds_before_bias=False):
+    """The reference for a kernel, which rounds the product as its framework does. Float32 holds these sums exactly."""
+
+    def rounded(x):
+        return x.astype(getattr(ml_dtypes, dtype, dtype)).astype(np.float64)
 
     def project(x, weight, *by, bias=None, **options):
         weights, biases = (each if isinstance(each, list) else [each] for each in (weight, bias))
-        biases = biases * (len(weights) // len(biases))
-        parts = [x.astype(np.float64) @ a.T + (0 if b is None else b) for a, b in zip(weights, biases, strict=True)]
-        packed = np.concatenate(parts, -1).astype(getattr(ml_dtypes, dtype, dtype)).astype(np.float64)
-        return reference.qkv.split(packed, *by, **options)
+        products = [x.astype(np.float64) @ each.T for each in weights]
+        products = list(map(rounded, products)) if rounds_before_bias else products
+        parts = [a if b is None else a + b for a, b in zip(products, itertools.cycle(biases))]
+        return reference.qkv.split(rounded(np.concatenate(parts, -1)), *by, **options)
 
     return SimpleNamespace(qkv=SimpleNamespace(project=project))
 
 
 def _reference(backend, dtype):
-    return _rounded_first(dtype) if backend.name == "triton" else reference
+    return reference if backend.name in ("torch", "xla") else _rounded_first(dtype, backend.name != "triton")
 
 
 def check(backend, call, name=None):
@@ -149,22 +153,10 @@ def test_many_tiles_for_each_processor(backend, name):
 
 @pytest.mark.at_most(2)
 @recent_kernels
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        ({"dtype": "float32"}, "only bfloat16"),
-        ({"width": 96}, "heads of 64, 128 or 256"),
-        ({"spec": RopeSpec(24)}, "power of two"),
-        ({"depth": 72}, "multiple of 64"),
-    ],
-)
-def test_auto_takes_two_steps_in_silence_where_the_fused_kernel_cannot_run(backend, changes, reason):
+@pytest.mark.parametrize("changes", [{"dtype": "float32"}, {"width": 96}, {"spec": RopeSpec(24)}, {"depth": 68}])
+def test_where_the_fused_kernel_cannot_run_there_are_two_steps(backend, changes):
     call = dataclasses.replace(Call(RopeSpec(64), 64, (2, 1), norm={}, tokens=(1, 3)), **changes)
-    if backend.name == "triton":  # It takes torch's product and then its own kernel.
-        check(backend, call)
-    else:
-        with pytest.raises(UnsupportedError, match=reason):
-            check(backend, call)
+    check(backend, call)
     if call.dtype != "float32":
         check(backend, call, "auto")
 

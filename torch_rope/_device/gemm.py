@@ -27,7 +27,7 @@ from torch_rope._runtime.op import Tensors
 ROWS, COLUMNS = gl.constexpr(gemm_rules.ROWS), gl.constexpr(gemm_rules.COLUMNS)
 _HALF = gl.constexpr(gemm_rules.ROWS // 2)  # the tokens of one multiplying group
 _DEPTH = gl.constexpr(64)  # the columns of x in a stage
-_STAGES = gl.constexpr(3)  # The tray leaves room for no more.
+_STAGES = gl.constexpr(gemm_rules.STAGES)
 _REGISTERS = gl.constexpr(168)  # A product 256 wide needs 154 from the start, which leaves no room for a fourth group.
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, gemm_rules.COLUMNS, 16]))
@@ -121,8 +121,8 @@ def _load_stage(at: _Cursor, operands: gl.tuple, ring: _Ring, extent: gl.tuple, 
         for box in gl.static_range(COLUMNS // BOX):
             target = boxes.index(stage * (COLUMNS // BOX) + box)
             _load_weight(weights, at.column + box * BOX, at.done, loaded, target, len(weights) - 1, SHAPE)
-        for half in gl.static_range(2):
-            async_load(x, [at.row + half * _HALF, at.done], loaded, ring.lefts.index(2 * stage + half))
+        whole = reinterpret(ring.lefts, x.dtype, [_STAGES, ROWS, _DEPTH], _OPERAND)
+        async_load(x, [at.row, at.done], loaded, whole.index(stage))
         if at.done + _DEPTH < SHAPE.depth:
             at = _Cursor(at.step + 1, at.tile, at.done + _DEPTH, at.row, at.column)
         else:
@@ -301,7 +301,7 @@ def arguments(plan: Plan, x: torch.Tensor, weights: Tensors, runs: int, schedule
     described = [_described(plan, each, box) for each in weights]
     return {
         "programs": min(tiles, backends.processors(plan.device)),
-        "x": _described(plan, x, _HALF.value),
+        "x": _described(plan, x, ROWS.value),
         **dict(itertools.zip_longest(("weight", "second_weight", "third_weight"), described)),
         "runs": runs,
         "length": length,

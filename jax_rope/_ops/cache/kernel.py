@@ -87,13 +87,13 @@ def _job(member: Member, x: Heads, weight: Any, scale: Any, angles: Angles, targ
         parts = heads.load(block.loader(x), heads.read)
         rows = _Rows(block, slots, pool, target.cache_layout)
         gain = heads.load_weight(weight, heads.read)
-        cos_sin = heads.cos_sin(angles, block)
+        cos_sin = heads.cos_sin(angles, block.tokens)
         if scale is not None:
             scales = [
                 tile.load_along(scale.at[block.at[-1]], 1) if scale.size > 1 else scale[0] for tile in heads.tiles
             ]
         unless_past = jnp.where(rows.are_past, jnp.float32(jnp.nan), jnp.float32(1))
-        factors = [factor * unless_past for factor in heads.factors(angles, block)]
+        factors = [factor * unless_past for factor in heads.factors(angles, block.tokens)]
         parts = steps.forward(heads, member, parts, gain, cos_sin, factors)
         stored = parts if scale is None else list(map(paging.divided, parts, map(paging.divisor, scales)))
 

@@ -46,7 +46,7 @@ class Passes:
             block = Block(number, heads.tiling)
             parts = heads.load(block.loader(x), heads.read)
             gain = heads.load_weight(weight, heads.read)
-            by_token = heads.cos_sin(angles, block), heads.factors(angles, block)
+            by_token = heads.cos_sin(angles, block.tokens), heads.factors(angles, block.tokens)
             finished = steps.forward(heads, self._member, parts, gain, *by_token)
             block.store(out, heads.pieces(finished, heads.written, out.dtype))
 
@@ -63,7 +63,7 @@ class Passes:
                 block = Block(number, cut)
                 parts = heads.load(block.loader(x), in_x) if self._member.needs_source else []
                 grads = heads.load(block.loader(grad), heads.read)
-                by_token = heads.cos_sin(angles, block), heads.factors(angles, block)
+                by_token = heads.cos_sin(angles, block.tokens), heads.factors(angles, block.tokens)
                 grads, terms = steps.backward(
                     heads, self._member, grads, parts, heads.load_weight(weight, in_x), *by_token
                 )

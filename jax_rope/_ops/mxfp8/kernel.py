@@ -1,6 +1,5 @@
 """The kernel that quantises to MXFP8, after a rotation if there is one."""
 
-import functools
 import math
 from typing import Any
 
@@ -66,21 +65,20 @@ def quantize_heads(
                 column = at["b"] * (sizes["s"] // BLOCK) + index["s"]
             _, columns = blocked_scales.grid(x.shape, token_axis, x.ndim - 1 if dim == 2 else token_axis)
             offsets = blocked_scales.offset(row, column, columns)
-            scatter.store(scales, offsets, scale.astype(jnp.uint8), registers, interpret)
+            scatter.store(scales, offsets, scale, registers, interpret)
 
         def store(first: Any, value: jax.Array) -> None:
             channels = jax.ds(first, BLOCK)
             for axis, codes, scales in zip(axes, outs[::2], outs[1::2], strict=True):
                 dim = cut.token_dim if axis == token_axis else 2
                 others = [each for each in range(3) if each != dim]
-                scale = quantize.scale(quantize.magnitude(value).max(dim))
-                found = quantize.codes(value, scale, functools.partial(tile.repeat, dims=others), interpret)
+                found, scale = quantize.blocks(tile, value, dim, interpret)
                 tile.store(window(codes, d=channels), found)
                 if blocked:
                     store_blocked(scales, first, scale, dim)
                 else:
                     place = {"d": divide(first, BLOCK)[0]} if dim == 2 else {"d": channels, "s": index["s"]}
-                    tile.store(window(scales, **place), scale.astype(jnp.uint8), others)
+                    tile.store(window(scales, **place), scale, others)
 
         def rotated() -> None:
             first = (index["d"] - plain) * paired.channels

@@ -98,13 +98,7 @@ def _run(
         """The kernel takes the tokens in their order in x, so that a columnwise block must be a run of those."""
         in_order = op is None or op.which == "rowwise" or layout != "sbhd" or given.x.shape[-2] == 1
         channels = math.prod(given.weight.shape[:2])
-        return (
-            may_fuse
-            and layout != "bhsd"
-            and in_order
-            and products.fuses(fused, given, channels, backend)
-            and not fused.obstacle(given)
-        )
+        return may_fuse and layout != "bhsd" and in_order and products.fuses(fused, given, channels, backend)
 
     def in_steps(given: Factors) -> list[jax.Array]:
         query = _product(given.x, given.weight, layout)

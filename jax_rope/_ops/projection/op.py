@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax_rope._device.angles import Angles
 from jax_rope._ops.mxfp8.op import Quantize, Unquantised
 from jax_rope._ops.rotate.portable import rotate_differentiably
-from jax_rope._runtime import backends
+from jax_rope._runtime import products
 from jax_rope._runtime.op import Labels, Op
 from jax_rope._runtime.sources import Sources
 from shared_specs import _layouts
 from shared_specs._backends import Obstacle
+from shared_specs._members import Member, Members, Window
 from shared_specs._ops import gemm as gemm_rules
 from shared_specs._rotation import Rotation
 
@@ -39,11 +40,19 @@ class ProjectQ(Op):
             return [rotate_differentiably(query, given.sources, self.rotation)]
         return self.quantize.portable(Unquantised(query, given.sources))
 
-    def kernel(self, given: Factors, interpret: bool) -> list[jax.Array]:
-        from jax_rope._ops.projection import kernel
+    def _members(self, given: Factors) -> Members:
+        return (Member(Window(0, 1, 1), given.weight.shape[1], rotates=True),)
 
-        which, angles = None if self.quantize is None else self.quantize.which, Angles.of(self.rotation, given.sources)
-        outs = kernel.project(given.x, given.weight, angles, which, self._has_blocked_scales, interpret)
+    def kernel(self, given: Factors, interpret: bool) -> list[jax.Array]:
+        from jax_rope._ops.product import kernel
+
+        members, weight = self._members(given), jax.lax.collapse(given.weight, 0, 2)
+        angles = Angles.of(self.rotation, given.sources)
+        if self.quantize is None:
+            outs = kernel.project(members, given.x, [weight], None, [None], angles, [], interpret)
+        else:
+            scales = self.quantize.which, self._has_blocked_scales
+            outs = kernel.project_to_mxfp8(members, given.x, weight, angles, *scales, interpret)
         return [out.reshape(like.shape) for out, like in zip(outs, jax.eval_shape(self.portable, given), strict=True)]
 
     @property
@@ -51,12 +60,13 @@ class ProjectQ(Op):
         return self.quantize is not None and self.quantize.scale_layout == "blocked"
 
     def obstacle(self, given: Any) -> Obstacle | None:
-        tokens, width = given.x.size // max(given.x.shape[-1], 1), given.weight.shape[1]
-        if width % 64 or width > gemm_rules.COLUMNS or self.rotation.pairing == "half_to_adjacent":
-            return Obstacle("the fused projection does not take these heads", expected=True)
+        tokens, members = given.x.size // max(given.x.shape[-1], 1), self._members(given)
+        if self.quantize is None:
+            return products.obstacle(given.x, members, self.rotation)
         if self._has_blocked_scales and (tokens % 8 or tokens < gemm_rules.ROWS):
-            return Obstacle("the fused projection does not pad blocked scales", expected=True)
-        return gemm_rules.obstacle(given.x, self.rotation) or backends.wgmma_obstacle()
+            return Obstacle("the fused product does not pad blocked scales", expected=True)
+        query = Unquantised(jax.ShapeDtypeStruct(given.weight.shape[:2], given.x.dtype), given.sources)  # type: ignore[arg-type]
+        return self.quantize.obstacle(query) or products.obstacle(given.x, members, self.rotation, is_quantised=True)
 
     def labels(self, given: Factors) -> Labels:
         query = jax.ShapeDtypeStruct((*given.x.shape[:-1], *given.weight.shape[:2]), given.x.dtype)

@@ -68,7 +68,7 @@ def split(
     packing = qkv_rules.check_packed(packed, spec, sizes, layout)
     rotated = qkv_rules.check_members(packed, packing, norm, layout)
     steps, by = arguments.attention(rotated, spec, positions, norm, q_factor, layout)
-    return _split([packed], norm, by, packing, steps, backend)
+    return _split(packed, norm, by, packing, steps, backend)
 
 
 @arguments.unwrapping
@@ -94,7 +94,7 @@ def project(
     """`split` of `x @ weight.T + bias`, with the norm and the rotation in the product's own kernel.
 
     `"auto"` takes the framework's product and then `split` wherever those are faster, as for few tokens.
-    With `v_dim`, `gate` or `k_is_v`, every backend takes those two.
+    So does `"pallas"` where the fused kernel cannot run: it is for Hopper GPUs, and 16-bit operands.
 
     Args:
         x: In `layout` without its heads, such as `[batch, sequence, K]`.
@@ -111,9 +111,7 @@ def project(
     rotated = qkv_rules.check_members(product, packing, norm, layout)
     steps, by = arguments.attention(rotated, spec, positions, norm, q_factor, layout)
     factors = x, tuple(weights.values()), tuple(biases.values())
-    if not packing.is_plain:
-        return _split(_products(*factors), norm, by, packing, steps, backend)
-    if len(weights) == 3:  # A mesh may then split each weight, as long as they all split alike.
+    if len(weights) == 3 and packing.is_plain:  # A mesh may then split each weight, as long as they all split alike.
         groups = math.gcd(packing.queries, packing.keys)
         packing = packing._replace(queries=packing.queries // groups, keys=packing.keys // groups)
     # Our product would need a transposed copy of Flax's weights.
@@ -140,26 +138,13 @@ def _by_rows(weight: jax.Array) -> jax.Array:
     return weight if weight.ndim == 2 else jax.lax.collapse(weight, 1).T
 
 
-@jax.jit
-def _products(x: Any, weights: Any, biases: Any) -> list[jax.Array]:
-    found = [jnp.tensordot(x, _by_rows(weight), (-1, -1)) for weight in weights]
-    pairs = zip(found, biases, strict=True)
-    return [
-        each if bias is None else each + jnp.expand_dims(bias.ravel(), range(each.ndim - 1)) for each, bias in pairs
-    ]
-
-
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _split(arrays: Any, norm: QkNorm | None, by: Unaligned, packing: Packing, steps: Members, backend: str) -> Any:
-    """`arrays` are the packed one, or the products of separate weights."""
+def _split(packed: Any, norm: QkNorm | None, by: Unaligned, packing: Packing, steps: Members, backend: str) -> Any:
     layout, sources = _heads_last(by)
-    found: dict[int, jax.Array] = {}
-    for packed, (which, members) in zip(arrays, packing.sources(steps, len(arrays)), strict=True):
-        first: Any = members[0]
-        grouped = _in_groups(packed, -1, packed.shape[-1] // (first.window.total * first.unit), first.unit, members)
-        given = Packed(grouped, _members.weights_of(which, norm), sources)
-        found.update(zip(which, choice.split(Split(by.rotation, layout, members), given, backend), strict=True))
-    return _in_layout([found[at] for at in sorted(found)], by.layout)
+    members = packing.members(steps)
+    grouped = _in_groups(packed, -1, packed.shape[-1] // packing.channels, members)
+    given = Packed(grouped, _members.weights_of(range(len(members)), norm), sources)
+    return _in_layout(choice.split(Split(by.rotation, layout, members), given, backend), by.layout)
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
@@ -175,12 +160,18 @@ def _project(
     may_fuse: bool,
 ) -> Any:
     layout, sources = _heads_last(by)
-    op = Project(by.rotation, layout, packing.members(steps))
     weights, biases = jax.tree.map(_by_rows, weights), jax.tree.map(jnp.ravel, biases)
-    groups = sum(map(len, weights)) // packing.channels
-    weights, biases = jax.tree.map(lambda x: _in_groups(x, 0, groups, packing.width, op.members), (weights, biases))
-    given = Factors(x, weights, biases, _members.weights_of_attention(norm), sources)
-    return _in_layout(choice.project(op, given, backend, may_fuse), by.layout)
+    # Separate weights share a launch only if each holds one member, in heads of one width.
+    factors = [(weights, biases)] if packing.is_plain else [((a,), (b,)) for a, b in zip(weights, biases, strict=True)]
+    found: dict[int, jax.Array] = {}
+    for own, (which, members) in zip(factors, packing.sources(steps, len(factors)), strict=True):
+        first: Any = members[0]
+        groups = sum(map(len, own[0])) // (first.window.total * first.unit)
+        own = jax.tree.map(functools.partial(_in_groups, dim=0, groups=groups, members=members), own)
+        given = Factors(x, own[0], own[1], _members.weights_of(which, norm), sources)
+        outs = choice.project(Project(by.rotation, layout, members), given, backend, may_fuse)
+        found.update(zip(which, outs, strict=True))
+    return _in_layout([found[at] for at in sorted(found)], by.layout)
 
 
 def _heads_last(by: Unaligned) -> tuple[str, Sources]:
@@ -189,9 +180,9 @@ def _heads_last(by: Unaligned) -> tuple[str, Sources]:
     return layout, dataclasses.replace(by, layout=layout).aligned()
 
 
-def _in_groups(array: jax.Array, dim: int, groups: int, width: int, members: Members) -> jax.Array:
+def _in_groups(array: jax.Array, dim: int, groups: int, members: Members) -> jax.Array:
     """With the channels along `dim` as `[groups, a group's heads, width]`. A mesh may split only the groups."""
-    dim %= array.ndim
+    dim, width = dim % array.ndim, members[0].unit
     spec = jax.typeof(array).sharding.spec
     if groups % sharding.explicit_shards(array, dim) or _members.across_heads(members):
         array = sharding.resharded(array, jax.P(*spec[:dim], None, *spec[dim + 1 :]))

@@ -162,7 +162,7 @@ def test_every_kernel_lowers_for_each_gpu(capability):
             lower_for_cuda(functools.partial(both_ways, call), *arrays)
     jax.clear_caches()
     missing = sanitize.kernels_in_source("jax") - names
-    assert missing == (set() if capability == 90 else {"rope_project_q", "rope_project_qkv"})
+    assert missing == (set() if capability == 90 else {"rope_project"})
 
 
 def test_a_symbolic_size_is_not_taken_for_a_variable():

@@ -6,18 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs import _members
 from shared_specs._backends import warn_once
 from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
-from shared_specs._ops.mxfp8 import BLOCK
 from shared_specs._rotation import Rotation
 from torch_rope._runtime import backends, compat
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Tensors
 from torch_rope._runtime.sources import Sources
-
-_WIDE_ENOUGH = 64  # columns, whose 128 bytes fill a line of the cache
 
 
 class Factors(NamedTuple):
@@ -28,32 +24,12 @@ class Factors(NamedTuple):
     sources: Sources
 
 
-def piece_width(members: Members, rotation: Rotation, is_quantised: bool) -> int:
-    """A power of two that divides every head. A norm needs a whole head in one piece, and a rotation all its pairs."""
-    widths: Any = [member.width for member in members]
-    normalised = [member.width for member in members if member.norm is not None]
-    wanted = (
-        2 * rotation.pairs
-        if is_quantised
-        else max(_WIDE_ENOUGH, 1 << (2 * rotation.pairs - 1).bit_length(), *normalised)
-    )
-    return math.gcd(gemm_rules.COLUMNS, wanted, *widths)
-
-
-def _fits(x: torch.Tensor, members: Members, rotation: Rotation, is_quantised: bool) -> bool:
-    piece = piece_width(members, rotation, is_quantised)
-    if x.itemsize != 2 or x.shape[-1] % 8 or not x.shape[-1] or _members.across_heads(members):
-        return False
-    holds_norms = all(member.width == piece for member in members if member.norm is not None)
-    return holds_norms and piece >= max(BLOCK, 2 * rotation.pairs)
-
-
 def fuses(
     given: Factors, members: Members, rotation: Rotation, backend: str, keeps: bool = False, is_quantised: bool = False
 ) -> bool:
     """A named backend does wherever the heads fit, and `"auto"` only where that is faster."""
     x = given.x
-    if not _fits(x, members, rotation, is_quantised):
+    if x.shape[-1] % 8 or not gemm_rules.fits(x, members, rotation, is_quantised):
         return False
     if backend != "auto":
         return True

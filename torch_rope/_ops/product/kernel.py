@@ -12,17 +12,19 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 from shared_specs import _layouts
 from shared_specs._members import Members
 from shared_specs._ops import blocked_scales
+from shared_specs._ops import gemm as gemm_rules
 from shared_specs._ops import mxfp8 as mxfp8_rules
+from shared_specs._ops.gemm import Share
 from shared_specs._rotation import Rotation
 from torch_rope._device import angles, gemm, indexing, steps
 from torch_rope._device.angles import Angles, Turn
 from torch_rope._device.gemm import COLUMNS, ROWS, Place
 from torch_rope._device.indexing import Strided, Tokens
+from torch_rope._device.tiling import Tile
 from torch_rope._ops.mxfp8.op import Quantize
-from torch_rope._ops.product import choice, config, pieces, shares
+from torch_rope._ops.product import config, pieces
 from torch_rope._ops.product.config import Threads
 from torch_rope._ops.product.pieces import Blocked, Outs, Spot
-from torch_rope._ops.product.shares import Share
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Tensors, mapped
 
@@ -30,6 +32,7 @@ from torch_rope._runtime.op import Tensors, mapped
 @dataclasses.dataclass(frozen=True)
 class _Heads:
     shares: tuple[Share, ...]
+    tiles: tuple[Tile, ...]  # a piece of each
     columns: int
     threads: Threads
     turn: Turn
@@ -40,7 +43,9 @@ class _Heads:
 def _owner(column: gl.tensor, AT: gl.constexpr, HEADS: gl.constexpr) -> gl.tuple:
     """Whether a column of the product is in this share; and if so, in which head and channel."""
     SHARE: gl.constexpr = HEADS.shares[AT]
-    PIECE: gl.constexpr = SHARE.tile.width  # The compiler must see that a piece is aligned, to store whole vectors.
+    PIECE: gl.constexpr = HEADS.tiles[
+        AT
+    ].width  # The compiler must see that a piece is aligned, to store whole vectors.
     column = column.to(gl.uint32)
     offset = column % SHARE.total - SHARE.first  # Before the share, it wraps around.
     head, channel = offset // SHARE.step, offset % SHARE.step
@@ -54,7 +59,8 @@ def _finish_share(
 ) -> None:
     """The pieces of a chunk of tokens share their cos and sin."""
     MEMBER: gl.constexpr = HEADS.shares[AT].member
-    TILE: gl.constexpr = HEADS.shares[AT].tile
+    TOGETHER: gl.constexpr = HEADS.shares[AT].together
+    TILE: gl.constexpr = HEADS.tiles[AT]
     TURN: gl.constexpr = HEADS.turn
     THREADS: gl.constexpr = HEADS.threads
     LAYOUT: gl.constexpr = gl.BlockedLayout(
@@ -74,20 +80,21 @@ def _finish_share(
             angles.per_token(by, tokens, pieces.along(TURN.block_pairs, LAYOUT), TURN) if TILE.member.rotates else ()
         )
         factor = angles.factor(by, tokens, TILE)[:, None]
-        for at in range(COLUMNS // TILE.width):
-            column = place.column + at * TILE.width
-            is_own, head, channel = _owner(column, AT, HEADS)
-            if is_own:
-                piece = chunks.index(at * (ROWS // CHUNK) + chunk)
-                spot = Spot(tokens, head, channel, column)
-                if len(outs.raw) > 0:
-                    pieces.put(outs.raw, tokens, head, channel, piece.load(LAYOUT))
-                parts = steps.forward(pieces.load(piece, TILE, TURN, LAYOUT), gain, cos_sin, factor, TILE)
-                if len(outs.heads) > 0:
-                    pieces.store(outs.heads, spot, parts, TILE, TURN)
-                else:
-                    extent = place.run, first, length
-                    pieces.store_quantised(outs, spot, extent, parts, chunks.dtype, HEADS.has_blocked_scales, TURN)
+        for run in range(0, COLUMNS // TILE.width, TOGETHER):
+            if _owner(place.column + run * TILE.width, AT, HEADS)[0]:
+                for at in gl.static_range(TOGETHER):
+                    column = place.column + (run + at) * TILE.width
+                    _, head, channel = _owner(column, AT, HEADS)
+                    piece = chunks.index((run + at) * (ROWS // CHUNK) + chunk)
+                    spot = Spot(tokens, head, channel, column)
+                    if len(outs.raw) > 0:
+                        pieces.put(outs.raw, tokens, head, channel, piece.load(LAYOUT))
+                    parts = steps.forward(pieces.load(piece, TILE, TURN, LAYOUT), gain, cos_sin, factor, TILE)
+                    if len(outs.heads) > 0:
+                        pieces.store(outs.heads, spot, parts, TILE, TURN)
+                    else:
+                        extent = place.run, first, length
+                        pieces.store_quantised(outs, spot, extent, parts, chunks.dtype, HEADS.has_blocked_scales, TURN)
 
 
 @gluon.jit
@@ -147,11 +154,13 @@ def launch(
     if by_columns and x.ndim == 3:  # A block of tokens must not span two batch rows.
         dims, runs = [letters.index("b"), letters.index("s")], x.shape[letters.index("b")]
     walk = indexing.Walk(first_out, layout, [layout.index(letters[dim]) for dim in dims])
-    piece = choice.piece_width(members, rotation, bool(which))
+    piece = gemm_rules.piece_width(members, rotation, bool(which))
     threads, schedule = config.choose(x.shape[-1], piece, rotation, which)
     by, turn = angles.arguments(plan, walk, given.sources, rotation).values()
+    shares = gemm_rules.shares(members, rotation, piece)
     heads = _Heads(
-        shares.shares(members, rotation, piece),
+        shares,
+        tuple(_tile(share, piece, rotation) for share in shares),
         sum(map(len, given.weight)),
         threads,
         dataclasses.replace(turn, in_gluon=True),
@@ -172,6 +181,11 @@ def launch(
         inner_size=walk.inner_size,
         HEADS=heads,
     )
+
+
+def _tile(share: Share, piece: int, rotation: Rotation) -> Tile:
+    kept = piece - 2 * rotation.pairs * share.steps.rotates
+    return Tile(share.steps, 1, piece, rotation.start(piece), rotation.kept_start(), kept)
 
 
 def _quantised(walk: indexing.Walk, outs: Tensors, which: str, blocked: bool) -> Outs:

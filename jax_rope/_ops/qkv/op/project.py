@@ -1,5 +1,6 @@
 """The QKV product and its split as one Op. It has no derivative of its own: `choice` lends it that of those two."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +9,12 @@ import jax.numpy as jnp
 
 from jax_rope._device.angles import Angles
 from jax_rope._ops.qkv.op.split import Packed, Split
-from jax_rope._runtime import backends
+from jax_rope._runtime import products
 from jax_rope._runtime.op import Labels, Op
 from jax_rope._runtime.sources import Sources
 from shared_specs._backends import Obstacle
 from shared_specs._members import Members
-from shared_specs._ops import qkv as qkv_rules
+from shared_specs._ops import packing as packing_rules
 from shared_specs._rotation import Rotation
 
 
@@ -29,6 +30,13 @@ def multiplied(given: Factors) -> list[jax.Array]:
     found = [jnp.tensordot(given.x, weight, (-1, -1)) for weight in given.weights]
     pairs = zip(found, given.biases, strict=True)
     return [each if bias is None else each + jnp.expand_dims(bias, range(each.ndim - 3)) for each, bias in pairs]
+
+
+def _side_by_side(biases: Sequence[jax.Array | None], weights: Sequence[jax.Array]) -> jax.Array | None:
+    if all(bias is None for bias in biases):
+        return None
+    pairs = zip(biases, weights, strict=True)
+    return jnp.concatenate([jnp.zeros(len(each), each.dtype) if bias is None else bias.ravel() for bias, each in pairs])
 
 
 @dataclass(frozen=True)
@@ -52,15 +60,19 @@ class Project(Op):
         return outs + [products[at] for at in self.kept(given)]
 
     def kernel(self, given: Factors, interpret: bool) -> list[jax.Array]:
-        from jax_rope._ops.qkv.kernel import project as kernel
+        from jax_rope._ops.product import kernel
 
-        outs = kernel.project(self.members, given, Angles.of(self.rotation, given.sources), self.kept(given), interpret)
+        weights, members = [each.reshape(-1, each.shape[-1]) for each in given.weights], self.members
+        if len(weights) > 1:
+            width: Any = members[0].width
+            members = packing_rules.packed_members(members, [len(each) // width for each in weights], width)
+        angles = Angles.of(self.rotation, given.sources)
+        bias = _side_by_side(given.biases, weights)
+        outs = kernel.project(members, given.x, weights, bias, given.gains, angles, self.kept(given), interpret)
         return [out.reshape(like.shape) for out, like in zip(outs, jax.eval_shape(self.portable, given), strict=True)]
 
     def obstacle(self, given: Any) -> Obstacle | None:
-        if self.rotation.pairing == "half_to_adjacent":
-            return Obstacle("the fused projection does not take pairing='half_to_adjacent'", expected=True)
-        return qkv_rules.fusion_obstacle(given.x, self.members, self.rotation) or backends.wgmma_obstacle()
+        return products.obstacle(given.x, self.members, self.rotation)
 
     def labels(self, given: Factors) -> Labels:
         dims = self.layout.replace("d", "..")

@@ -73,7 +73,7 @@ class Split(Op):
         ]
 
     def kernel(self, given: Packed, interpret: bool) -> Any:
-        from jax_rope._ops.qkv.kernel import split as kernel
+        from jax_rope._ops.qkv import kernel
 
         angles = Angles.of(self.rotation, given.sources)
         return kernel.forward(self.members, given.packed, given.weights, angles, self.layout, interpret)
@@ -112,7 +112,7 @@ class _SplitBackward(Split):
         return jax.vjp(forward, packed, jax.tree.map(widened, given.weights))[1](list(given.grads))
 
     def kernel(self, given: Any, interpret: bool) -> Any:
-        from jax_rope._ops.qkv.kernel import split as kernel
+        from jax_rope._ops.qkv import kernel
 
         angles = Angles.of(self.rotation.transposed, given.sources)
         return kernel.backward(self.members, given.grads, given.packed, given.weights, angles, self.layout, interpret)

@@ -46,8 +46,6 @@ class Project(OnHeads[Factors]):
         return operands, [dims.replace("h", heads)] * len(self.members)
 
     def uses_kernel(self, given: Factors, backend: str) -> bool:
-        if not any(member.has_steps for member in self.members):
-            return False
         fuses = choice.fuses(given, self.members, decode(self.key), backend, keeps=self.keeps)
         return fuses and super().uses_kernel(given, backend)
 

@@ -1,1 +1,0 @@
-"""The kernels of `qkv.split` and `qkv.project`."""
