@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 import jax_rope
 import torch_rope
+from benchmarks import peers
 from benchmarks.passes import PEER, noise, within
 from benchmarks.workload import Contender, to_jax
 from shared_specs import QkNorm, RopeSpec
@@ -28,6 +30,24 @@ def _in_steps(
     return package.qkv.split(x @ weight.T, SPEC, positions, layout="thd", backend=backend, **options)
 
 
+def _plain(xp: Any, heads: Sequence[int], x: Any, weight: Any, cos: Any, sin: Any, *gains: Any) -> Any:
+    every = (x @ weight.T).reshape(len(x), -1, SPEC.rotary_dim)
+    q, k, v = every[:, : heads[0]], every[:, heads[0] : -heads[1]], every[:, -heads[1] :]
+    if gains:
+        q, k = peers.rms_norm(q, gains[0], xp), peers.rms_norm(k, gains[1], xp)
+    return *peers.textbook([q, k], cos, sin, SPEC, xp), v
+
+
+def _compiled(framework: str, heads: Sequence[int], x: Any, weight: Any, positions: Any, *gains: Any) -> Any:
+    """The same in plain code, under the framework's compiler. It takes torch's tensors."""
+    angles = (positions[:, None] * torch.tensor(SPEC.inv_freq, device=x.device))[:, None]
+    tables = [angles.cos().bfloat16(), angles.sin().bfloat16()]
+    if framework == "torch":
+        compiled = peers.compiled(functools.partial(_plain, torch, heads))
+        return functools.partial(compiled, x, weight, *[table.tile(2) for table in tables], *gains)
+    return functools.partial(jax.jit(functools.partial(_plain, jnp, heads)), *to_jax([x, weight, *tables, *gains]))
+
+
 def _recording(function: Any, x: Any, *rest: Any) -> Any:
     """The forward pass of training, which also returns what the backward pass needs, but for the arguments."""
     outs, back = jax.vjp(lambda x: function(x, *rest), x)
@@ -41,6 +61,8 @@ def project(framework: str, tokens: int, depth: int, heads: Sequence[int], task:
     given: Any = [x, weight, positions, *[1 + noise(SPEC.rotary_dim) / 4 for _ in range(2 * (task != "rotation"))]]
     exact = _in_steps(torch_rope, "torch", heads, x.float(), weight.float(), *given[2:])
     check = within(exact, PEER, lambda outs: outs[:3])
+    compiler = "torch.compile" if framework == "torch" else "XLA"
+    others = [Contender(compiler, _compiled(framework, heads, *given), check)] if task == "norm" else []
     if framework == "torch":
         given[0] = x.detach().requires_grad_(task == "training")
         calls = [functools.partial(each, torch_rope, "triton", heads, *given) for each in (_fused, _in_steps)]
@@ -57,4 +79,5 @@ def project(framework: str, tokens: int, depth: int, heads: Sequence[int], task:
         Contender("the product alone", bare, None),
         Contender("qkv.project", calls[0], check, target),
         Contender("the product, then qkv.split", calls[1], check),
+        *others,
     ]

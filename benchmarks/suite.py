@@ -72,11 +72,11 @@ def _rested(calls: Sequence[Callable[[], Any]], repeats: int) -> list[timer.Timi
     return timer.kernel_times(calls, repeats, rest=0.003)
 
 
-# Tokens, K, heads, torch's targets, and what JAX's add: how far the Mosaic product that JAX ships is behind XLA's.
+# Tokens, K, heads, and the targets of torch and of JAX.
 _PROJECTIONS = (
-    (8192, 4096, (32, 8), (1.02, 1.03, 1.05), 0.05),
-    (16384, 2048, (32, 4), (1.04, 1.06, 1.12), 0.06),
-    (16384, 1024, (16, 8), (1.06, 1.09, 1.19), 0.14),
+    (8192, 4096, (32, 8), ((1.01, 1.02, 1.03), (1.06, 1.07, 1.08))),
+    (16384, 2048, (32, 4), ((1.01, 1.03, 1.08), (1.06, 1.09, 1.13))),
+    (16384, 1024, (16, 8), ((1.00, 1.04, 1.09), (1.12, 1.15, 1.20))),
 )
 _V4 = {"table": "DeepSeek-V4"}
 _QWEN = [name for name in serving.MODELS if name.startswith("Qwen")]
@@ -125,14 +125,12 @@ SUITE = (
         Benchmark(
             "QKV projection",
             f"{framework}, {tokens:,} x {depth:,}, {heads[0]} + {heads[1]} heads, {task}",
-            partial(
-                projection.project, framework, tokens, depth, heads, task, round(target + lag * (framework == "JAX"), 2)
-            ),
+            partial(projection.project, framework, tokens, depth, heads, task, target),
             _rested,
         )
-        for framework in ("torch", "JAX")
-        for tokens, depth, heads, targets, lag in _PROJECTIONS
-        for task, target in zip(("rotation", "norm", "training"), targets, strict=True)
+        for side, framework in enumerate(("torch", "JAX"))
+        for tokens, depth, heads, targets in _PROJECTIONS
+        for task, target in zip(("rotation", "norm", "training"), targets[side], strict=True)
     ),
     *(
         Benchmark(
@@ -142,7 +140,7 @@ SUITE = (
             _rested,
             memory=True,
         )
-        for which, targets in ((None, (None, None)), ("rowwise", (1.05, 1.17)), ("both", (None, None)))
+        for which, targets in ((None, (None, None)), ("rowwise", (1.04, 1.17)), ("both", (1.20, None)))
     ),
     *(
         Benchmark(

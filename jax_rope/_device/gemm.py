@@ -25,12 +25,7 @@ from shared_specs._ops.gemm import COLUMNS, ROWS, STAGES
 DEPTH = 64  # the columns of x in a stage
 _HALF = ROWS // 2  # the tokens of one multiplying warpgroup
 _LOADER, _FINISHER = 1, 2
-
-
-class Schedule(NamedTuple):
-    group: int  # The tray has its tokens in groups of so many.
-    padding: int  # columns after each, which put the next on other banks. No vector may be longer.
-    band: int  # Tiles go down a band of so many before they go across, so that its tokens stay in L2.
+_BAND = 16  # Tiles go down a band of so many before they go across, so that its tokens stay in L2.
 
 
 class _Ring(NamedTuple):
@@ -56,7 +51,6 @@ class _Grid:
     firsts: tuple[int, ...]  # the product's first column from each weight
     columns: int
     steps: int  # for each tile
-    band: int
     processors: int
 
     @property
@@ -82,10 +76,10 @@ class _Grid:
     def place(self, program: Any, turn: Any) -> tuple[Any, Any]:
         """A tile's first token and column."""
         down, across = self._counts
-        bands, within = divide(program + turn * self.programs, self.band * across)
-        in_whole, in_last = divide(within, self.band), divide(within, down % self.band or self.band)
-        column, row = (lax.select(bands < down // self.band, *each) for each in zip(in_whole, in_last, strict=True))
-        row = lax.min((bands * self.band + row) * ROWS, jnp.int32(self.tokens - ROWS))
+        bands, within = divide(program + turn * self.programs, _BAND * across)
+        in_whole, in_last = divide(within, _BAND), divide(within, down % _BAND or _BAND)
+        column, row = (lax.select(bands < down // _BAND, *each) for each in zip(in_whole, in_last, strict=True))
+        row = lax.min((bands * _BAND + row) * ROWS, jnp.int32(self.tokens - ROWS))
         column = lax.min(column * COLUMNS, jnp.int32(self.columns - self.width))
         return pl.multiple_of(row, 8), pl.multiple_of(column, 8)
 
@@ -113,12 +107,12 @@ def _load_stage(grid: _Grid, program: Any, x: Any, weights: Sequence[Any], ring:
 def _multiply(
     grid: _Grid, turns: Any, load_stage: Callable[[Any], None], ring: _Ring, tray: _Tray, interpret: bool
 ) -> None:
-    group = lax.axis_index("group")
-    own, in_tray = (jax.ds(group * half, half) for half in (_HALF, tray.tile.shape[0] // 2))
+    role = lax.axis_index("role")
+    own, in_tray = (jax.ds(role * half, half) for half in (_HALF, tray.tile.shape[0] // 2))
 
     def release(step: Any) -> None:
         plgpu.barrier_arrive(ring.free.at[divide(step, STAGES)[1]])
-        pl.when(group == _LOADER)(lambda: load_stage(step + STAGES))
+        pl.when(role == _LOADER)(lambda: load_stage(step + STAGES))
 
     def summed(start: Any, total: Any) -> jax.Array:
         @pl.loop(start, start + grid.steps)
@@ -131,7 +125,7 @@ def _multiply(
 
         return total[...]
 
-    pl.when(group == _LOADER)(lambda: pl.loop(jnp.int32(0), jnp.int32(STAGES))(load_stage))
+    pl.when(role == _LOADER)(lambda: pl.loop(jnp.int32(0), jnp.int32(STAGES))(load_stage))
 
     @pl.loop(0, turns)
     def _(turn: Any) -> None:
@@ -145,7 +139,7 @@ def _multiply(
     if interpret:  # It insists that every arrival is awaited.
         plgpu.barrier_wait(tray.empty)
         for stage in range(STAGES):
-            was_used = (group == _LOADER) & (stage < turns * grid.steps)
+            was_used = (role == _LOADER) & (stage < turns * grid.steps)
             pl.when(was_used)(functools.partial(plgpu.barrier_wait, ring.free.at[stage]))
 
 
@@ -161,24 +155,27 @@ def product(
     finish: Callable[..., None],
     operands: Any,
     outs: Sequence[tuple[Sequence[int], Any]],
-    schedule: Schedule,
+    group: int,
+    vector: int,
     interpret: bool,
 ) -> list[jax.Array]:
     """`x @ weight.T`, with the weights side by side. x has at least a tile of tokens, in runs of 8.
 
     It calls `finish(the tray, the tile's width, its first token, its first column, *operands, *outs)` on references.
+    The tray has its tokens in groups of `group`. Each is padded by the longest `vector` that `finish` loads, which
+    puts the next on other banks.
     """
     *firsts, columns = itertools.accumulate(map(len, weights), initial=0)
     processors = 2 if interpret else backends.processors()
-    grid = _Grid(len(x), tuple(firsts), columns, x.shape[1] // DEPTH, schedule.band, processors)
+    grid = _Grid(len(x), tuple(firsts), columns, x.shape[1] // DEPTH, processors)
 
     def rope_project(program: Any, x: Any, weights: Any, operands: Any, *rest: Any) -> None:
         *outs, ring, tray = rest
-        group, turns = lax.axis_index("group"), grid.turns(program)
+        role, turns = lax.axis_index("role"), grid.turns(program)
         load_stage = functools.partial(_load_stage, grid, program, x, weights, ring)
-        pl.when(group < _FINISHER)(lambda: _multiply(grid, turns, load_stage, ring, tray, interpret))
+        pl.when(role < _FINISHER)(lambda: _multiply(grid, turns, load_stage, ring, tray, interpret))
 
-        @pl.when(group == _FINISHER)
+        @pl.when(role == _FINISHER)
         def _() -> None:
             @pl.loop(0, turns)
             def _(turn: Any) -> None:
@@ -193,7 +190,7 @@ def product(
         plgpu.Barrier(num_arrivals=1 + grid.width // grid.box, num_barriers=STAGES),
         plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
     )
-    tile = plgpu.SMEM((ROWS // schedule.group, schedule.group, grid.width + schedule.padding), x.dtype)
+    tile = plgpu.SMEM((ROWS // group, group, grid.width + vector), x.dtype)
     tray = _Tray(tile, plgpu.Barrier(num_arrivals=2), plgpu.Barrier())
-    more = {"scratch_types": [ring, tray], "num_threads": _FINISHER + 1, "thread_name": "group"}
+    more = {"scratch_types": [ring, tray], "num_threads": _FINISHER + 1, "thread_name": "role"}
     return launch.run(rope_project, (x, weights, operands), outs, grid.programs, interpret, **more)

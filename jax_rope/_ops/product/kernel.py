@@ -24,13 +24,8 @@ from shared_specs._ops import mxfp8 as mxfp8_rules
 from shared_specs._ops.gemm import Share
 from shared_specs._ops.mxfp8 import BLOCK
 
-TUNE: dict = {}
-GROUP = 8  # tokens
+_GROUP = 8  # tokens
 _CHUNK = 4096  # values, which is 32 for each thread
-
-
-def _band(columns: int) -> int:
-    return TUNE.get("band", 16 if columns > 8192 else 8)
 
 
 def project(
@@ -49,7 +44,7 @@ def project(
     """
     tokens, columns, dtype = x.size // x.shape[-1], sum(map(len, weights)), x.dtype
     piece = gemm_rules.piece_width(members, angles.rotation, is_quantised=False)
-    tiling = tray.chunks(min(TUNE.get("chunk", _CHUNK) // (GROUP * piece), 16), GROUP)
+    tiling = tray.chunks(min(_CHUNK // (_GROUP * piece), 16), _GROUP)
 
     def finish_share(tile: Tray, share: Share, bias: Any, gains: Any, angles: Angles, *outs: Any) -> None:
         heads = HeadParts(share.steps, piece, angles, tiling, dtype.itemsize, Tuning(), interpret)
@@ -82,12 +77,11 @@ def project(
         for share in gemm_rules.shares(members, angles.rotation, piece):
             finish_share(Tray(*refs[:4]), share, *refs[4:])
 
-    x, angles = tray.in_groups(x, angles, GROUP)
+    x, angles = tray.in_groups(x, angles, _GROUP)
     each_member: Any = members
     channels = [each.window.heads(columns // each.unit) * each.width for each in each_member]
-    types = [((len(x) // GROUP, GROUP, count), dtype) for count in channels + [len(weights[at]) for at in kept]]
-    schedule = gemm.Schedule(GROUP, 8, _band(columns))
-    outs = gemm.product(x, weights, finish, (bias, gains, angles), types, schedule, interpret)
+    types = [((len(x) // _GROUP, _GROUP, count), dtype) for count in channels + [len(weights[at]) for at in kept]]
+    outs = gemm.product(x, weights, finish, (bias, gains, angles), types, _GROUP, 8, interpret)
     return [jax.lax.collapse(out, 0, 2)[:tokens] for out in outs]
 
 
@@ -99,10 +93,10 @@ def project_to_mxfp8(
     For columnwise blocks, the tokens come in whole blocks. Where scales are `blocked`, they need no padding.
     """
     tokens, rotation = x.size // x.shape[-1], angles.rotation
-    group = GROUP if which == "rowwise" else BLOCK  # A columnwise block stays within one warp.
+    group = _GROUP if which == "rowwise" else BLOCK  # A columnwise block stays within one warp.
     x, angles = tray.in_groups(x, angles, group)
     shape, axes, piece = (len(x), len(weight)), mxfp8_rules.block_axes(which, 2, 0), 2 * rotation.pairs
-    tiling = tray.chunks(TUNE.get("tokens", 128) // group, group)
+    tiling = tray.chunks(8 if which == "rowwise" else 4, group)
     tile = tile_type(interpret)(tiling, BLOCK, per_vector=8, lanes=4, warps_along=0)
     paired = tile.halved if rotation.writes_adjacent else tile
 
@@ -139,7 +133,7 @@ def project_to_mxfp8(
         plain = (len(x) // group, group, len(weight) // BLOCK) if axis else mxfp8_rules.scales_shape(shape, 0)
         scales = (blocked_scales.size(*blocked_scales.grid(shape, 0, axis)),) if blocked else plain
         types += ((len(x) // group, group, len(weight)), quantize.CODE), (scales, jnp.uint8)
-    schedule = gemm.Schedule(group, paired.doubled.per_vector if rotation.reads_adjacent else 8, _band(len(weight)))
-    outs = gemm.product(x, [weight], finish, (angles,), types, schedule, interpret)
+    vector = paired.doubled.per_vector if rotation.reads_adjacent else tile.per_vector
+    outs = gemm.product(x, [weight], finish, (angles,), types, group, vector, interpret)
     outs = [jax.lax.collapse(out, 0, 2) if out.ndim == 3 else out for out in outs]
     return [out if out.ndim == 1 else out[: len(out) * tokens // len(x)] for out in outs]

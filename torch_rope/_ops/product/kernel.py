@@ -155,13 +155,14 @@ def launch(
         dims, runs = [letters.index("b"), letters.index("s")], x.shape[letters.index("b")]
     walk = indexing.Walk(first_out, layout, [layout.index(letters[dim]) for dim in dims])
     piece = gemm_rules.piece_width(members, rotation, bool(which))
-    threads, schedule = config.choose(x.shape[-1], piece, rotation, which)
+    columns = sum(map(len, given.weight))
+    threads, schedule = config.choose(x.shape[-1], columns, piece, rotation, which)
     by, turn = angles.arguments(plan, walk, given.sources, rotation).values()
     shares = gemm_rules.shares(members, rotation, piece)
     heads = _Heads(
         shares,
         tuple(_tile(share, piece, rotation) for share in shares),
-        sum(map(len, given.weight)),
+        columns,
         threads,
         dataclasses.replace(turn, in_gluon=True),
         has_blocked_scales,
