@@ -27,6 +27,7 @@ _STEPS = {
     "Qwen3 training": "transformers: Qwen3, training",
     "Qwen3-MoE training": "transformers: Qwen3-MoE, training",
     "Qwen3 decoding": "transformers: Qwen3, decoding",
+    "DeepSeek-V4 decoding": "transformers: DeepSeek-V4, decoding",
     "Megatron GPT with QK-norm": "Megatron-Core: GPT, training",
     "FLUX.1": "diffusers: FLUX.1",
     "Qwen-Image": "diffusers: Qwen-Image",
@@ -75,7 +76,7 @@ def _dots(rows: _Rows, title: str) -> Figure:
 
 
 def _gains(rows: _Rows, title: str) -> Figure:
-    figure = Figure((8, 3.2), layout="constrained")
+    figure = Figure((8, 3.6), layout="constrained")
     axes = figure.subplots()
     saved = {row["benchmark"]: 100 * (1 - row["ratio"]) for row in rows if row["contender"] == "patched"}
     for label, suffix, shift, colour in (("Eager", "", -0.2, "#0b5cad"), ("Compiled", ", compiled", 0.2, "#56b4e9")):

@@ -1,4 +1,4 @@
-"""Rewrites the benchmark page's results and charts: `python -m benchmarks.publish [RESULTS.json ...]`.
+"""Rewrites results.md and the manual's charts: `python -m benchmarks.publish [RESULTS.json ...]`.
 
 The tables of any runs that are named first replace those of the same titles in results.json.
 """
@@ -11,7 +11,6 @@ from typing import Any
 from benchmarks import plots, report
 
 _STORED = Path(__file__).with_name("results.json")
-_START, _END = "<!-- generated -->\n", "<!-- end -->\n"
 
 
 def _replace_tables(run: dict[str, Any], newer: dict[str, Any]) -> None:
@@ -26,10 +25,8 @@ def main(paths: list[str]) -> None:
     for each in newer:
         _replace_tables(run, each)
     _STORED.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
-    page = _STORED.parent.parent / "docs/benchmarks.md"
-    before, rest = page.read_text(encoding="utf-8").split(_START)
-    page.write_text(before + _START + report.tables(run) + _END + rest.split(_END)[1], encoding="utf-8")
-    plots.write(run, page.with_name("images"))
+    _STORED.with_suffix(".md").write_text(report.page(run), encoding="utf-8")
+    plots.write(run, _STORED.parent.parent / "docs/images")
 
 
 if __name__ == "__main__":

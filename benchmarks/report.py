@@ -4,6 +4,20 @@ from typing import Any
 
 _Row = dict[str, Any]
 
+_INTRODUCTION = """# Benchmark results
+
+`python -m benchmarks.publish` writes this page from `results.json`, which also holds the quartiles. The manual has
+[the method](../docs/benchmarks.md#method), and the reason for [each miss](../docs/benchmarks.md#missed-targets).
+
+Each cell is a median time, with its ratio to the first column's time in brackets. Lower is better. After a ratio comes
+its target, if it has one: the highest ratio that we accept. A size in MB is the peak memory that the call allocates.
+
+"""
+
+
+def page(run: dict[str, Any]) -> str:
+    return _INTRODUCTION + tables(run)
+
 
 def by_table(rows: list[_Row]) -> dict[str, list[_Row]]:
     return {title: [row for row in rows if row["table"] == title] for title in [row["table"] for row in rows]}
@@ -14,7 +28,7 @@ def tables(run: dict[str, Any]) -> str:
     parts = [f"{run['gpu']}; {versions}."]
     for title, rows in by_table(run["rows"]).items():
         gpu = rows[0].get("gpu", run["gpu"])
-        parts += f"### {title}", _table(title if gpu == run["gpu"] else f"{title} ({gpu})", rows)
+        parts += f"## {title}", _table(title if gpu == run["gpu"] else f"{title} ({gpu})", rows)
     return "\n\n".join(parts) + "\n"
 
 
@@ -32,6 +46,10 @@ def _cell(row: _Row, first: str) -> str:
     memory = f", {row['megabytes']} MB" if "megabytes" in row else ""
     if row["contender"] == first:
         return time + memory
-    missed = row["target"] is not None and row["ratio"] > row["target"]
-    note = f", **misses {row['target']:.2f}**" if missed else ""
-    return f"{time} ({row['ratio']:.3f}{note}){memory}"
+    return f"{time} ({row['ratio']:.3f}{_verdict(row['ratio'], row['target'])}){memory}"
+
+
+def _verdict(ratio: float, target: float | None) -> str:
+    if target is None:
+        return ""
+    return f", **misses {target:.2f}**" if ratio > target else f" ≤ {target:.2f}"

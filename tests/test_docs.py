@@ -7,7 +7,8 @@ import pytest
 from benchmarks import report
 from tests.machine import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RESULTS = ROOT / "benchmarks/results.md"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", RESULTS, *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
     pytest.param(
         code,
@@ -28,9 +29,18 @@ def test_snippet_runs(code, tmp_path):
     runpy.run_path(str(path), run_name="snippet")
 
 
-def test_the_benchmark_page_shows_the_stored_run():
-    run = json.loads((ROOT / "benchmarks/results.json").read_text(encoding="utf-8"))
-    assert report.tables(run) in (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+def test_the_results_page_shows_the_stored_run():
+    run = json.loads(RESULTS.with_suffix(".json").read_text(encoding="utf-8"))
+    assert RESULTS.read_text(encoding="utf-8") == report.page(run)
+
+
+@pytest.mark.parametrize(
+    ("target", "shown"), [(None, "(1.030)"), (1.06, "(1.030 ≤ 1.06)"), (1.02, "(1.030, **misses 1.02**)")]
+)
+def test_a_result_is_shown_beside_its_target(target, shown):
+    copy = {"table": "T", "benchmark": "b", "contender": "copy", "median": 100.0, "ratio": 1.0, "target": None}
+    ours = copy | {"contender": "ours", "median": 103.0, "ratio": 1.03, "target": target}
+    assert f"| b | 100.0 µs | 103.0 µs {shown} |" in report.tables({"gpu": "G", "versions": {}, "rows": [copy, ours]})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
