@@ -1,0 +1,1 @@
+"""The plugins in live engines: `python -m benchmarks.engines {vllm,sglang}`."""
