@@ -16,10 +16,11 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.models import llama, qwen3, qwen3_moe
+from sglang.srt.models import llama, llama_eagle3, qwen3, qwen3_moe
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from transformers import LlamaConfig
 
 from tests.integrations.plugins.common import CONFIG, HEADS, HIDDEN, KV_HEADS, PAGE, PAGES, WIDTH, randomise
 
@@ -96,3 +97,18 @@ class Served:
 
     def running(self):
         return forward_context(ForwardContext(attn_backend=self.backend))
+
+
+class Drafting(Served):
+    """A whole EAGLE-3 draft of two layers, which reuses Llama's attention with another projection."""
+
+    def __init__(self, config):
+        super().__init__(config, "llama")
+        self.model = randomise(llama_eagle3.LlamaModel(LlamaConfig(**CONFIG)))
+
+    @torch.no_grad()
+    def draft(self, step):
+        batch = self.batch(step)
+        batch.spec_info = SimpleNamespace(hidden_states=step.hidden().repeat(1, 3))  # three of the target's layers
+        with self.running():
+            return self.model(None, step.positions(), batch, input_embeds=step.hidden().flip(1))[0]

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +68,19 @@ def test_outputs_and_caches_are_sglangs(serve, model, writes, log):
     assert_caches_alike(ours, theirs)
     assert len(writes) == len(STEPS)
     assert log == [f"rope-kernels runs the norm, rotation and cache write of {type(ours.layer).__name__}"]
+
+
+def test_an_eagle_draft_is_fused_too(started, writes, log):
+    host, config = started
+    theirs, ours, attention = host.Drafting(config), host.Drafting(config), host.LAYERS["llama"]
+    with mock.patch.object(attention, "forward", attention.forward.__wrapped__):
+        wanted = torch.cat([theirs.draft(step) for step in STEPS])
+    assert not writes
+    assert_alike(torch.cat([ours.draft(step) for step in STEPS]), wanted)
+    for layer in range(2):
+        assert_alike(*(torch.stack(each.pool.get_kv_buffer(layer)) for each in (ours, theirs)))
+    assert len(writes) == 2 * len(STEPS)
+    assert log == ["rope-kernels runs the norm, rotation and cache write of LlamaAttention"]
 
 
 @pytest.mark.parametrize("layout", ["nhd", "hnd"])

@@ -31,7 +31,18 @@ def _with_vision(architecture, model_type, **more):
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32, "norm_topk_prob": True}
 QWEN3 = _config("Qwen3ForCausalLM", "qwen3")
 MISTRAL = _config("MistralForCausalLM", "mistral", sliding_window=None)
+# vLLM builds the Qwen2 inside these from its Qwen3, which it takes from the registry.
+SPEECH = {
+    "architectures": ["Qwen2AudioForConditionalGeneration"],
+    "model_type": "qwen2_audio",
+    "text_config": _config("Qwen2ForCausalLM", "qwen2"),
+    "audio_config": {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 32},
+}
+VISION = _with_vision("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl")
+VISION["text_config"]["rope_parameters"]["mrope_interleaved"] = False
 MODELS = {
+    "a speech wrapper": SPEECH,
+    "a vision wrapper": VISION,
     "qwen3": QWEN3,
     "qwen3 with yarn and a bias": _config("Qwen3ForCausalLM", "qwen3", RULES["yarn"], attention_bias=True),
     "qwen3 with chunked axes": _config("Qwen3ForCausalLM", "qwen3", RULES["mrope"] | {"mrope_interleaved": False}),
@@ -303,6 +314,19 @@ def test_another_version_keeps_its_models(registry, version, log, monkeypatch):
     register()
     assert models.models == before
     assert log == [f"rope-kernels leaves all to vLLM: the plugin is for 0.36, and this is {version}"]
+
+
+def test_a_wrappers_own_compiled_code_is_kept_apart_too(registry, serve, monkeypatch):
+    """The config of the wrapper is not that of the model inside it, which the plugin marks."""
+    from vllm import envs
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    monkeypatch.delitem(envs.environment_variables, "ROPE_KERNELS_PLUGIN")
+    config = serve(SPEECH, plugin=False).config
+    without = aot_compile_hash_factors(config)
+    assert aot_compile_hash_factors(config) == without
+    registry[1]()
+    assert aot_compile_hash_factors(config) != without
 
 
 def test_another_plugins_model_is_kept(registry, log):

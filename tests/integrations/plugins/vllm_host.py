@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 import vllm.platforms
@@ -63,17 +64,24 @@ def configure(folder, hf_config, **arguments):
     return EngineArgs(str(folder), skip_tokenizer_init=True, **defaults | sizes | arguments).create_engine_config()
 
 
+def _stock_architecture(model_config, registered=loading.get_model_architecture):
+    """A wrapper asks again, for its language model."""
+    model_class, name = registered(model_config)
+    return next(each for each in model_class.__mro__ if each.__module__.startswith("vllm.")), name
+
+
 class Served:
     """The model that vLLM's registry gives for a config, or with `plugin=False` the one that it would have given."""
 
     def __init__(self, config, plugin=True):
-        model_class = loading.get_model_architecture(config.model_config)[0]
-        if not plugin:
-            model_class = next(each for each in model_class.__mro__ if each.__module__.startswith("vllm."))
-        with set_default_torch_dtype(config.model_config.dtype):
-            self.model = randomise(loading.initialize_model(config, model_class=model_class))
+        architecture = loading.get_model_architecture if plugin else _stock_architecture
+        with (
+            mock.patch.object(loading, "get_model_architecture", architecture),
+            set_default_torch_dtype(config.model_config.dtype),
+        ):
+            self.model = randomise(loading.initialize_model(config))
         self.config = config
-        self.layers = [each.self_attn for each in self.model.modules() if hasattr(each, "self_attn")]
+        self.layers = [each for each in self.model.modules() if hasattr(each, "rotary_emb") and hasattr(each, "attn")]
         self.names = [layer.attn.layer_name for layer in self.layers]
 
     def allocate(self, layout="LBNHC"):

@@ -19,11 +19,14 @@ _log = logging.getLogger("vllm.rope_kernels")  # vLLM prints only its own logger
 
 
 def _register() -> None:
-    import vllm
+    import vllm.envs
 
     if not _serving.is_release(vllm.__version__, _SERIES):
         _log.warning("rope-kernels leaves all to vLLM: the plugin is for %s, and this is %s", _SERIES, vllm.__version__)
         return
+    # vLLM keys compiled code by these too. A fused model marks its own config, but a wrapper around it or a target
+    # that it drafts for has another, by which vLLM may store the code of both.
+    vllm.envs.environment_variables["ROPE_KERNELS_PLUGIN"] = lambda: "1"
     for architecture in _ARCHITECTURES:
         model = vllm.ModelRegistry.models[architecture]
         module = getattr(model, "module_name", "")
