@@ -30,7 +30,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--options", type=json.loads, default={}, help="more arguments for the engine, in JSON")
     parser.add_argument("--rounds", type=int, default=25, help="timed turns of each engine in each case")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="drop rounds to end them this long from now")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="end the rounds this long after the start")
     parser.add_argument("--output", type=Path, default="build/engines", help="the folder for results and logs")
     arguments = parser.parse_args()
     if not isinstance(arguments.options, dict):
@@ -79,7 +79,7 @@ def _rows(started: dict[str, measure.Contenders], rounds: int, seconds: float) -
     # The profiler comes last, because launches stay slower once it has been loaded.
     for contenders in started.values():
         measure.together(contenders, "load_profiler")
-    for model, case in cells:
+    for case, model in itertools.product(CASES, started):  # A run that is cut short has still seen each model.
         yield "kernels", f"{model}, {case}", measure.kernels(started[model], CASES[case])
 
 
@@ -102,12 +102,12 @@ def main() -> None:
                 run[key][name] = row
                 run["faults"] += report.faults(key, name, row)
                 results.write_text(json.dumps(run, indent=1) + "\n")
+                results.with_suffix(".md").write_text(report.tables(run), encoding="utf-8")
                 _say(report.line(key, name, row))
         finally:
             for process in multiprocessing.active_children():  # SGLang's own processes end with their parent.
                 process.kill()
-    if run["gpu"]:
-        results.with_suffix(".md").write_text(report.tables(run), encoding="utf-8")
+    if run["differences"]:
         print("\n" + report.tables(run))
     sys.exit("\n".join(run["faults"]) or None)
 

@@ -8,7 +8,7 @@ from benchmarks.engines import report
 from benchmarks.engines.contender import Contender
 from benchmarks.engines.workload import Case
 
-FEWEST_ROUNDS = 4
+FEWEST_ROUNDS = 3
 Contenders = dict[str, Contender]
 
 

@@ -32,7 +32,10 @@ def faults(key: str, name: str, row: dict[str, Any]) -> Iterator[str]:
 def _table(title: str, rows: dict[str, dict[str, Any]], cell: Callable[[dict[str, Any], str], str]) -> str:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     lines = [[title, *columns], ["---", *["--:"] * len(columns)]]
-    lines += ([name, *(cell(row, column) if column in row else "" for column in columns)] for name, row in rows.items())
+    lines += (
+        [name, *(cell(row, column) if column in row else "" for column in columns)]
+        for name, row in sorted(rows.items())
+    )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
