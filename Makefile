@@ -8,7 +8,8 @@ JAX_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),"jax[cuda13]")
 .PHONY: demo test test-all lint bench
 
 demo: $(VENV)/installed
-	$(BIN)/python examples/quickstart.py
+	$(BIN)/python -m torch_rope check
+	$(BIN)/python -m jax_rope check
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(OPTIONS)

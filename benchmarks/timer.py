@@ -1,33 +1,20 @@
 """One clock for both frameworks: torch's profiler sees every kernel in the process."""
 
 import ctypes
-import statistics
+import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from shared_specs._testing import timing
+from shared_specs._testing.timing import Timing
+
 _FLUSH_BYTES = 256 * 2**20
 _FLUSH_KERNEL = "FillFunctor<signed char>"
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Microseconds per call."""
-
-    median: float
-    low: float  # first quartile
-    high: float  # third quartile
-    kernels: int | None = None
-
-    @classmethod
-    def of(cls, samples: Sequence[float], kernels: int | None = None) -> "Timing":
-        low, median, high = (round(value, 2) for value in statistics.quantiles(samples, n=4))
-        return cls(median, low, high, kernels)
 
 
 def finish(result: Any) -> Any:
@@ -101,14 +88,4 @@ def peak_megabytes(call: Any) -> int:
     return round((torch.cuda.max_memory_allocated() - before) / 1e6)
 
 
-def wall_times(calls: Sequence[Callable[[], Any]], repeats: int, burst: int = 200) -> list[Timing]:
-    """The wall time of each call when many are issued in a row."""
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(repeats + 1):
-        for call, times in zip(calls, samples, strict=True):
-            start = time.perf_counter()
-            for _ in range(burst):
-                result = call()
-            finish(result)
-            times.append((time.perf_counter() - start) / burst * 1e6)
-    return [Timing.of(times[1:]) for times in samples]
+wall_times = functools.partial(timing.wall_times, finish=finish)

@@ -1,1 +1,1 @@
-"""What the tests and the benchmarks share."""
+"""What the `check` command, the tests and the benchmarks share."""
