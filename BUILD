@@ -40,6 +40,7 @@ py_library(
         "tests/stored/v*/*",
         "tests/vectors/*.npz",
     ]) + [
+        ".ci/tested.txt",
         "README.md",
         "pyproject.toml",
     ],

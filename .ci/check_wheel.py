@@ -22,4 +22,5 @@ importlib.import_module(f"{framework}_rope._ops.rotate.kernel")
 xp = importlib.import_module("torch" if framework == "torch" else "jax.numpy")
 out = package.apply(xp.asarray([[[1.0, 0.0]]]), package.RopeSpec(2), [257], layout="thd")
 np.testing.assert_allclose(np.asarray(out).ravel(), [np.cos(257), np.sin(257)], atol=1e-6)
+assert importlib.import_module(f"{framework}_rope.__main__").main(["check", "--only=apply_angles", "--jobs=1"]) == 0
 print(f"the wheel works with {framework} alone")

@@ -1,12 +1,13 @@
 """The `check` command of both frameworks: which trials run, on which backend, and in which process."""
 
 import argparse
-import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,18 +74,29 @@ def _share(lock: Any) -> None:
 
 
 def _rows_in_processes(tasks: list[Task], jobs: int) -> Iterator[Row]:
-    """Nearly all the time goes to compilers, which use one core each, and may take their process down."""
+    """Nearly all the time goes to compilers, which use one core each. The last tasks are the longest, and start first.
+
+    A process ends with its first failure, since a compiler may have crashed it, or a kernel spoilt its GPU context.
+    """
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(jobs, context, _share, (context.Lock(),)) as pool:
-        futures = {pool.submit(_row, task): task for task in reversed(tasks)}  # The last take longest.
-        for future in concurrent.futures.as_completed(futures):
-            if (error := future.exception()) is None:
-                yield future.result()
-            else:
-                task = futures[future]
-                yield Row(
-                    task.operation, task.backend, task.reason, verdict="FAILED", problems=[report.one_line(error)]
-                )
+    new_process = functools.partial(futures.ProcessPoolExecutor, 1, context, _share, (context.Lock(),))
+    waiting, idle = list(tasks), [new_process() for _ in range(jobs)]
+    running: dict[futures.Future[Row], tuple[Task, futures.ProcessPoolExecutor]] = {}
+    while waiting or running:
+        while waiting and idle:
+            task, process = waiting.pop(), idle.pop()
+            running[process.submit(_row, task)] = task, process
+        done = next(futures.as_completed(running))
+        task, process = running.pop(done)
+        if (error := done.exception()) is None:
+            row = done.result()
+        else:
+            row = Row(task.operation, task.backend, task.reason, verdict="FAILED", problems=[report.one_line(error)])
+        yield row
+        if row.verdict == "FAILED" or not waiting:
+            process.shutdown()
+            process = new_process()
+        idle.append(process)
 
 
 def _modes(framework: Framework, name: str, is_full: bool) -> list[str]:

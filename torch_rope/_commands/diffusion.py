@@ -36,6 +36,7 @@ def _video(config: Any, shrink: int) -> Inputs:
         "hidden_states": _noise(config.in_channels, _FRAMES, _HEIGHT // shrink * 2, _WIDTH // shrink * 2),
         "encoder_hidden_states": _noise(_TEXT // shrink, config.get("text_dim") or config.text_embed_dim),
         "encoder_attention_mask": torch.ones(1, _TEXT // shrink, dtype=torch.bool),
+        "encoder_hidden_states_image": _noise(257, config.image_dim) if config.get("image_dim") else None,
     }
 
 
@@ -48,7 +49,11 @@ def _ltx2(config: Any, shrink: int) -> Inputs:
         "encoder_hidden_states": _noise(text, captions or config.cross_attention_dim),
         "audio_encoder_hidden_states": _noise(text, captions or config.audio_cross_attention_dim),
         "sigma": torch.ones(1),
-    } | {"num_frames": _FRAMES, "height": height, "width": width, "audio_num_frames": text}
+        "num_frames": _FRAMES,
+        "height": height,
+        "width": width,
+        "audio_num_frames": text,
+    }
 
 
 def _z_image(config: Any, shrink: int) -> Inputs:

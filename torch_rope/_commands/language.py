@@ -21,12 +21,16 @@ def shortened(values: Mapping[str, Any]) -> Any:
             "and code from a model's repository is never run"
         )
     config = transformers.AutoConfig.for_model(**values).get_text_config(decoder=True)
+    if not hasattr(config, "vocab_size"):
+        raise ValueError(f"a model of type {kind!r} has no language model to time")
     types, whole = list(getattr(config, "layer_types", None) or ()), config.num_hidden_layers
     layers = min(whole, max([LAYERS, *(types.index(each) + 1 for each in types)]))
     for name, value in list(vars(config).items()):
         if isinstance(value, list) and len(value) == whole and "section" not in name:
             setattr(config, name, value[:layers])
     config.update({"num_hidden_layers": layers, "vocab_size": VOCABULARY, "pad_token_id": None})
+    if getattr(config, "num_kv_shared_layers", 0):  # Those are Gemma's last layers, which are gone.
+        config.num_kv_shared_layers = 0
     return config
 
 
