@@ -21,7 +21,8 @@ def compared(steps: dict[str, Step], target: float = 1.0, exact: torch.Tensor | 
     def check(result: torch.Tensor) -> None:
         near([result])
 
+    unchecked = None if exact is None else "unpatched"  # Its own error is the tolerance.
     return [
-        Contender(name, step, None if name == "unpatched" else check, target if name == "patched" else None)
+        Contender(name, step, None if name == unchecked else check, target if name == "patched" else None)
         for name, step in steps.items()
     ]

@@ -14,7 +14,7 @@ from torch_rope._runtime import backends
 
 
 def framework() -> Framework:
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool takes longer to start than it would save.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The processes that follow need no pools of their own.
     has_gpu = torch.cuda.is_available()
     versions = {"torch": str(torch.__version__)}
     if importlib.util.find_spec("triton"):
