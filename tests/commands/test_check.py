@@ -94,6 +94,7 @@ def test_a_planted_kernel_fails_its_row(name, defect, verdict, problem):
 @pytest.mark.torch
 @pytest.mark.parametrize("name", ["torch"])
 class TestOnTheTritonKernel:
+    @pytest.mark.exhaustive
     def test_a_wrong_backward_pass_alone(self, framework, capsys, monkeypatch):
         from torch_rope._ops.mla_kv.op import SplitKv
 
