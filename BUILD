@@ -28,12 +28,13 @@ py_library(
     name = "test_sources",
     testonly = True,
     srcs = glob([
-        "benchmarks/*.py",
+        "benchmarks/**/*.py",
         "examples/*.py",
         "tests/**/*.py",
     ]) + ["_rope_kernels_plugins.py"],
     data = glob([
         "benchmarks/*.json",
+        "benchmarks/*.md",
         "docs/*.md",
         "docs/images/*.svg",
         "tests/*.txt",
@@ -41,6 +42,7 @@ py_library(
         "tests/vectors/*.npz",
     ]) + [
         ".ci/tested.txt",
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
     ],

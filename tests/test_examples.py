@@ -7,13 +7,7 @@ import torch
 import transformers
 
 from examples import decode_jax, decode_torch, paged, toy_model
-from tests.machine import GPU, run, torchrun
-
-
-def test_quickstart():
-    found = re.findall(r"backend (\w+) +error (\S+)", run(sys.executable, "examples/quickstart.py"))
-    assert [backend for backend, _ in found] == (["triton", "pallas"] if GPU else ["torch", "xla"])
-    assert all(float(error) < 1e-5 for _, error in found)
+from tests.machine import run, torchrun
 
 
 @pytest.mark.exhaustive

@@ -2,13 +2,12 @@
 
 import io
 import itertools
-import warnings
 
 import pytest
 import torch
 
 import torch_rope
-from shared_specs import UnsupportedError, _backends
+from shared_specs import UnsupportedError
 from tests.covering import exhaustive
 from tests.machine import DEVICE, GPU
 from tests.runtime.torch_side import spy
@@ -163,23 +162,15 @@ def test_the_norm_reads_a_packed_qkv_without_a_copy():
     assert_close(outs, torch_rope.rms_norm_apply(members, weights, SPEC, count(5), backend="torch"))
 
 
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize(
-    ("dtype", "depth", "width", "reason"),
-    [
-        (torch.float32, 16, 64, "only bfloat16"),
-        (torch.float16, 12, 64, "multiple of 8"),
-        (torch.float16, 8, 48, "divides"),
-    ],
+    ("dtype", "depth", "width"), [(torch.float32, 16, 64), (torch.float16, 12, 64), (torch.float16, 8, 48)]
 )
-def test_projections_that_the_kernel_cannot_do(dtype, depth, width, reason, monkeypatch):
-    monkeypatch.setattr(_backends, "_warned", set())
+def test_projections_that_cannot_fuse_take_two_steps(dtype, depth, width, backend):
     arguments = tensor(1, 3, depth, dtype=dtype), tensor(width, depth, dtype=dtype), SPEC, count(3)
-    with pytest.raises(UnsupportedError, match=reason):
-        torch_rope.mla.project_q(*arguments, heads=1, backend="triton")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        out = torch_rope.mla.project_q(*arguments, heads=1)
-    assert [reason in str(warning.message) for warning in caught] == [True] * GPU
+    with spy.launches() as launches:
+        out = torch_rope.mla.project_q(*arguments, heads=1, backend=backend)
+    assert [each.name for each in launches] == ["rope_rotate"] * (GPU or backend == "triton")
     assert_close([out], [torch_rope.mla.project_q(*arguments, heads=1, backend="torch")])
 
 

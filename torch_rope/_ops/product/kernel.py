@@ -21,7 +21,6 @@ from torch_rope._device.angles import Angles, Turn
 from torch_rope._device.gemm import COLUMNS, ROWS, Place
 from torch_rope._device.indexing import Strided, Tokens
 from torch_rope._device.tiling import Tile
-from torch_rope._ops.mxfp8.op import Quantize
 from torch_rope._ops.product import config, pieces
 from torch_rope._ops.product.config import Threads
 from torch_rope._ops.product.pieces import Blocked, Outs, Spot
@@ -137,16 +136,15 @@ def launch(
     outs: Sequence[Sequence[Any]],
     rotation: Rotation,
     layout: str,
-    quantize: Quantize | None = None,
+    which: str = "",
+    has_blocked_scales: bool = False,
 ) -> None:
     """`given` holds the operands of `Project`, and `members` have their windows in the weights side by side.
 
     For each member, `outs` has its heads, and its heads before their steps or None. Or it has the codes and the scales
-    that `quantize` asks for.
+    of each direction in `which`.
     """
     x, first_out = given.x, outs[0][0]
-    which = quantize.which if quantize else ""
-    has_blocked_scales = quantize is not None and quantize.scale_layout == "blocked"
     by_columns = which in ("columnwise", "both")
     letters = layout.replace("h", "")
     dims = sorted(range(x.ndim - 1), key=lambda dim: (x.shape[dim] > 1, -x.stride(dim)))
@@ -167,8 +165,7 @@ def launch(
         dataclasses.replace(turn, in_gluon=True),
         has_blocked_scales,
     )
-    if quantize:
-        quantize.zero_padding(plan, outs[0])
+    if which:
         targets = [_quantised(walk, each, which, has_blocked_scales) for each in outs]
     else:
         targets = [Outs(*[() if out is None else walk.over(out)[0] for out in each]) for each in outs]

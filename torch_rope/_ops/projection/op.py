@@ -97,8 +97,10 @@ class ProjectQ(_Query):
         from torch_rope._ops.rotate import kernel
 
         (factors, members), rotation = self._as_member(given), decode(self.key)
+        if self.which:
+            self._quantize.zero_padding(plan, outs)
         if choice.plan_fused(
-            plan, members, factors, [outs], rotation, self.layout, self._quantize if self.which else None
+            plan, members, factors, [outs], rotation, self.layout, self.which, self.scale_layout == "blocked"
         ):
             return
         product = packing.as_heads(choice.plan_vendors(plan, factors), self.width, self.layout)
