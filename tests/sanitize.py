@@ -24,7 +24,7 @@ _OPTIONS = {
     "--report-api-errors": "no",  # The frameworks probe the driver with calls that may fail.
     "--target-processes": "application-only",  # Its children are compilers, which launch nothing.
     "--error-exitcode": "1",
-    "--print-limit": "5",
+    "--print-limit": "100",
 }
 # A caching allocator would hide an overrun inside its own large block.
 _ENVIRONMENT = {
@@ -167,6 +167,18 @@ def run_part(framework, part):
     print("launched:", *sorted(names))
 
 
+def _handshakes(report):
+    """How many of racecheck's errors are in the code with which Triton starts a kernel's groups of warps.
+
+    The idle warps read one byte between two barriers, which the first group reaches at other instructions. racecheck
+    does not see that order. Triton gives the read the line of the kernel's signature, where we have no code.
+    """
+    source = (ROOT / "torch_rope/_ops/product/kernel.py").read_text().splitlines()
+    line = source.index("def rope_project(") + 1
+    reads = [re.findall(r"Read access at (\w+)\+\w+ in (\S+)", error) for error in report.split("Error: Race")[1:]]
+    return sum(set(each) == {("rope_project", f"kernel.py:{line}")} for each in reads)
+
+
 def _sanitized(tool, framework, part, seconds):
     options = ["--tool", tool, *TOOLS[tool], *itertools.chain(*_OPTIONS.items())]
     program = [sys.executable, "-m", "tests.sanitize", "--bare", framework, part, f"--timeout={seconds}"]
@@ -175,10 +187,12 @@ def _sanitized(tool, framework, part, seconds):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)
     launched = re.search(r"^launched:(.*)", done.stdout, re.MULTILINE)
-    clean = bool(done.returncode == 0 and launched and summary and summary[1] == "0")
+    excused = _handshakes(done.stdout)
+    clean = bool(done.returncode == bool(excused) and launched and summary and int(summary[1]) == excused)
     line = (
         f"{tool:9} {framework:5} {part:8} {time.monotonic() - start:4.0f} s  {summary[0] if summary else 'no summary'}"
     )
+    line += f", {excused} in Triton's handshake" if excused else ""
     print(line if clean else f"{line}  FAILED\n{done.stdout[:1500]}\n{done.stderr[-6000:]}", flush=True)
     return clean, set(launched[1].split() if launched else ())
 

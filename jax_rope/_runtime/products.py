@@ -16,7 +16,6 @@ from shared_specs._ops import gemm as gemm_rules
 from shared_specs._rotation import Rotation
 
 Steps = Callable[[Any, Sequence[jax.Array]], Sequence[jax.Array]]  # of the operands, and of what the kernel kept
-_DEEPEST = 4096  # Beyond it, XLA's product gains more on ours than the pass costs.
 
 
 def may_fuse(x: Any, backend: str) -> bool:
@@ -33,14 +32,14 @@ def obstacle(x: Any, members: Members, rotation: Rotation, is_quantised: bool = 
     return backends.wgmma_obstacle()
 
 
-def fuses(op: Op, given: Any, channels: int, backend: str, may_keep: bool = False) -> bool:
+def fuses(op: Op, given: Any, channels: int, backend: str) -> bool:
     """A named backend does wherever it can. `given.x` is the product's left side."""
     if backend != "auto":
         return op.obstacle(given) is None
     tokens, depth = math.prod(given.x.shape[:-1]), given.x.shape[-1]
     if backends.obstacle(op, jax.tree.map(jax.typeof, given), "cuda") or tokens % 8:
         return False
-    return depth <= _DEEPEST and gemm_rules.repays(tokens, depth, channels, backends.processors(), may_keep)
+    return gemm_rules.repays(tokens, depth, channels, channels, backends.processors())
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))

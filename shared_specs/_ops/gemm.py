@@ -17,7 +17,9 @@ ROWS, COLUMNS = 128, 256  # of a tile
 STAGES = 3  # of the operands in shared memory. The finished tile leaves room for no more.
 _WIDE_ENOUGH = 64  # columns, whose 128 bytes fill a line of the cache
 _MOST_TOGETHER = 4
-_GAIN_DEPTH = 128  # Fusing saves about the time that so many more columns of x would add to the product.
+# Two times, each as the columns of x that would add as much to a product. They are fitted to timings on an H200.
+_PASS_DEPTH = 360  # of a pass over the product's results
+_FINISH_DEPTH = 280  # of finishing a program's last tile, which nothing hides
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,12 @@ def shares(members: Members, rotation: Rotation, piece: int) -> tuple[Share, ...
     return tuple(found)
 
 
-def repays(tokens: int, depth: int, columns: int, processors: int, keeps: bool) -> bool:
-    """Each processor takes whole tiles, so some idle in the last round. That must cost less than fusing saves.
+def repays(tokens: int, depth: int, columns: int, passed: int, processors: int) -> bool:
+    """Whether fusing beats the vendor's product and then a pass over `passed` columns of it.
 
-    It always saves 1/32, which is what powers of two waste on 132 processors. One that `keeps` q and k saves no more.
+    Each processor takes whole tiles, so some idle in the last round. The vendor chooses tiles that waste almost none.
     """
     tiles = -(-tokens // ROWS) * -(-columns // COLUMNS)
-    wasted = -(-tiles // processors) * processors * ROWS * COLUMNS - tokens * columns
-    one_in = 32 if keeps else min(32, -(-depth // _GAIN_DEPTH))
-    return tiles >= 2 * processors and wasted * one_in <= tokens * columns
+    rounds = -(-tiles // processors)
+    fused = (rounds * depth + _FINISH_DEPTH) * processors * ROWS * COLUMNS
+    return fused <= tokens * (columns * depth + passed * _PASS_DEPTH)

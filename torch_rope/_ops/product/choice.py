@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shared_specs import _members
 from shared_specs._backends import warn_once
 from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
@@ -24,10 +25,8 @@ class Factors(NamedTuple):
     sources: Sources
 
 
-def fuses(
-    given: Factors, members: Members, rotation: Rotation, backend: str, keeps: bool = False, is_quantised: bool = False
-) -> bool:
-    """A named backend does wherever the heads fit, and `"auto"` only where that is faster."""
+def fuses(given: Factors, members: Members, rotation: Rotation, backend: str, is_quantised: bool = False) -> bool:
+    """A named backend does wherever the heads fit, and `"auto"` only where that is faster. Members have windows."""
     x = given.x
     if x.shape[-1] % 8 or not gemm_rules.fits(x, members, rotation, is_quantised):
         return False
@@ -36,8 +35,10 @@ def fuses(
     sizes = math.prod(x.shape[:-1]), x.shape[-1], sum([len(each) for each in given.weight])
     # An export serves every length, and so cannot choose by it.
     tokens, depth, columns = compat.examples(sizes) if torch.compiler.is_exporting() else sizes
+    with_steps: Any = _members.with_steps(members, members)
+    passed = sum([each.window.heads(columns // each.unit) * each.width for each in with_steps]) * (1 + is_quantised)
     return backends.is_hopper(x.device) and gemm_rules.repays(
-        tokens, depth, columns, backends.processors(x.device), keeps
+        tokens, depth, columns, passed, backends.processors(x.device)
     )
 
 

@@ -51,7 +51,7 @@ def project(op: Project, given: Factors, backend: str, may_fuse: bool) -> list[j
 
     def local(given: Factors) -> list[jax.Array]:
         channels = sum(math.prod(each.shape[:-1]) for each in given.weights)
-        if may_fuse and products.fuses(op, given, channels, backend, training.keeps):
+        if may_fuse and products.fuses(op, given, channels, backend):
             return products.fused(op, training, in_two_ops, backend, given)
         return in_two_ops(given)
 

@@ -46,7 +46,7 @@ class Project(OnHeads[Factors]):
         return operands, [dims.replace("h", heads)] * len(self.members)
 
     def uses_kernel(self, given: Factors, backend: str) -> bool:
-        fuses = choice.fuses(given, self.members, decode(self.key), backend, keeps=self.keeps)
+        fuses = choice.fuses(given, self._with_windows(given), decode(self.key), backend)
         return fuses and super().uses_kernel(given, backend)
 
     def obstacle(self, given: Factors) -> Obstacle | None:
