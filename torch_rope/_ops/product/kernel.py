@@ -53,6 +53,38 @@ def _owner(column: gl.tensor, AT: gl.constexpr, HEADS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
+def _tokens(run: gl.tensor, first: gl.tensor, counts: gl.tuple, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Tokens:
+    """`COUNT` of a run's tokens, from `first` on."""
+    length, inner_size = counts
+    within = first + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+    token, inner_size = (run * length + within).to(gl.uint32), inner_size.to(gl.uint32)
+    outer = token // inner_size
+    return Tokens(outer.to(gl.int64), (token - outer * inner_size).to(gl.int64), within < length)
+
+
+@gluon.jit
+def _finish_piece(
+    piece: gl.shared_memory_descriptor,
+    spot: Spot,
+    outs: Outs,
+    for_steps: gl.tuple,
+    AT: gl.constexpr,
+    HEADS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> None:
+    TILE: gl.constexpr = HEADS.tiles[AT]
+    TURN: gl.constexpr = HEADS.turn
+    gain, cos_sin, factor = for_steps
+    if len(outs.raw) > 0:
+        pieces.put(outs.raw, spot.tokens, spot.head, spot.channel, piece.load(LAYOUT))
+    parts = steps.forward(pieces.load(piece, TILE, TURN, LAYOUT), gain, cos_sin, factor, TILE)
+    if len(outs.heads) > 0:
+        pieces.store(outs.heads, spot, parts, TILE, TURN)
+    else:
+        pieces.store_quantised(outs, spot, parts, piece.dtype, HEADS.has_blocked_scales, TURN)
+
+
+@gluon.jit
 def _finish_share(
     chunks: gl.shared_memory_descriptor, place: Place, arguments: gl.tuple, AT: gl.constexpr, HEADS: gl.constexpr
 ) -> None:
@@ -66,34 +98,23 @@ def _finish_share(
         [THREADS.tokens, THREADS.channels], [32 // THREADS.lanes, THREADS.lanes], [THREADS.warps, 1], [1, 0]
     )
     CHUNK: gl.constexpr = chunks.shape[1]
-    every_out, gains, by, length, inner_size = arguments
-    outs = every_out[MEMBER]
+    outs, gains, by, length, inner_size = arguments
     gain = pieces.load_weight(gains[MEMBER], TILE, TURN, LAYOUT)
     for chunk in range(ROWS // CHUNK):
         first = place.first + chunk * CHUNK
-        within = first + gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT))
-        token = (place.run * length + within).to(gl.uint32)
-        outer = token // inner_size.to(gl.uint32)
-        tokens = Tokens(outer.to(gl.int64), (token - outer * inner_size.to(gl.uint32)).to(gl.int64), within < length)
-        cos_sin = (
-            angles.per_token(by, tokens, pieces.along(TURN.block_pairs, LAYOUT), TURN) if TILE.member.rotates else ()
-        )
-        factor = angles.factor(by, tokens, TILE)[:, None]
-        for run in range(0, COLUMNS // TILE.width, TOGETHER):
-            if _owner(place.column + run * TILE.width, AT, HEADS)[0]:
+        tokens = _tokens(place.run, first, (length, inner_size), CHUNK, LAYOUT)
+        cos_sin: gl.tuple = ()
+        if TILE.member.rotates:
+            cos_sin = angles.per_token(by, tokens, pieces.along(TURN.block_pairs, LAYOUT), TURN)
+        for_steps = gain, cos_sin, angles.factor(by, tokens, TILE)[:, None]
+        for start in range(0, COLUMNS // TILE.width, TOGETHER):
+            if _owner(place.column + start * TILE.width, AT, HEADS)[0]:
                 for at in gl.static_range(TOGETHER):
-                    column = place.column + (run + at) * TILE.width
+                    column = place.column + (start + at) * TILE.width
                     _, head, channel = _owner(column, AT, HEADS)
-                    piece = chunks.index((run + at) * (ROWS // CHUNK) + chunk)
-                    spot = Spot(tokens, head, channel, column)
-                    if len(outs.raw) > 0:
-                        pieces.put(outs.raw, tokens, head, channel, piece.load(LAYOUT))
-                    parts = steps.forward(pieces.load(piece, TILE, TURN, LAYOUT), gain, cos_sin, factor, TILE)
-                    if len(outs.heads) > 0:
-                        pieces.store(outs.heads, spot, parts, TILE, TURN)
-                    else:
-                        extent = place.run, first, length
-                        pieces.store_quantised(outs, spot, extent, parts, chunks.dtype, HEADS.has_blocked_scales, TURN)
+                    spot = Spot(tokens, head, channel, column, place.run, first, length)
+                    piece = chunks.index((start + at) * (ROWS // CHUNK) + chunk)
+                    _finish_piece(piece, spot, outs[MEMBER], for_steps, AT, HEADS, LAYOUT)
 
 
 @gluon.jit

@@ -42,6 +42,9 @@ class Spot(NamedTuple):
     head: gl.tensor
     channel: gl.tensor  # its first, within the head
     column: gl.tensor  # its first, among the product's
+    run: gl.tensor
+    first: gl.tensor  # token, within the run
+    length: gl.tensor  # of the run
 
 
 @gluon.jit
@@ -187,15 +190,9 @@ def _put_blocked(out: Blocked, tokens: Tokens, first: gl.tensor, scales: gl.tens
 
 @gluon.jit
 def store_quantised(
-    outs: Outs,
-    spot: Spot,
-    extent: gl.tuple,
-    parts: gl.tuple,
-    DTYPE: gl.constexpr,
-    IS_BLOCKED: gl.constexpr,
-    TURN: gl.constexpr,
+    outs: Outs, spot: Spot, parts: gl.tuple, DTYPE: gl.constexpr, IS_BLOCKED: gl.constexpr, TURN: gl.constexpr
 ) -> None:
-    """The piece is all pairs or all kept. `extent` is its run, its first token, and the length of the run."""
+    """The piece is all pairs or all kept."""
     value = parts[0]
     if len(parts) > 1:  # It is rounded as a query in memory would be.
         value = intrinsics.narrow(_joined(parts[0], parts[1], TURN), DTYPE).to(gl.float32)
@@ -207,11 +204,10 @@ def store_quantised(
         else:
             put(outs.rowwise_scales, spot.tokens, spot.head, spot.channel // BLOCK, scales)
     if len(outs.columnwise) > 0:
-        run, first, length = extent
         codes, scales = quantize.by_columns(gl.where(_beside(spot.tokens.live, value), value, 0.0))
         put(outs.columnwise, spot.tokens, spot.head, spot.channel, codes)
-        group = first // BLOCK + gl.arange(0, scales.shape[0], gl.SliceLayout(1, scales.type.layout))
-        groups = Tokens(run.to(gl.int64), group.to(gl.int64), group * BLOCK < length)
+        group = spot.first // BLOCK + gl.arange(0, scales.shape[0], gl.SliceLayout(1, scales.type.layout))
+        groups = Tokens(spot.run.to(gl.int64), group.to(gl.int64), group * BLOCK < spot.length)
         if IS_BLOCKED:
             _put_blocked(outs.columnwise_scales, groups, spot.column, scales, False)
         else:
