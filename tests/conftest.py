@@ -40,6 +40,7 @@ _NEEDS = {
         "megatron",
         "plugins",
         "test_migration.py",
+        "test_model_table.py",
         "test_in_torch.py",
         *_BOTH,
     ),

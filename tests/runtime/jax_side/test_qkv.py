@@ -193,7 +193,7 @@ def test_the_modules_take_the_options_of_flax_layers(way):
     options = {"kernel_init": init, "kernel_metadata": {"out_sharding": axes}}
     options = options if way == "metadata" else {"kernel_init": nnx.with_partitioning(init, axes)}
     mesh = jax.make_mesh((min(2, jax.device_count()),), ("tensor",), axis_types=(jax.sharding.AxisType.Auto,))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), nnx.use_eager_sharding(True):  # Importing MaxText turns that off.
         linear = nnx.Linear(24, 128, rngs=nnx.Rngs(0), **options)
         more = {"bias": True, "bias_init": nnx.initializers.ones, "qk_norm": True, "scale_init": nnx.initializers.zeros}
         sizes = {"heads": 4, "kv_heads": 2, "order": "grouped", "dtype": jnp.bfloat16, "backend": "xla"}
