@@ -11,6 +11,9 @@ import numpy.typing as npt
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
+# A framework's `readable(name, values, check)`: its own array as it is, and any other as `check(name, values)`.
+Readable = Callable[[str, Any, Callable[[str, Any], Any]], Any]
+
 
 class Unmade(NamedTuple):
     """What the checks need of an array that does not exist yet."""
@@ -54,6 +57,10 @@ def check_arrays(array_types: tuple[type, ...], noun: str, **named: Any) -> None
             raise TypeError(f"{name} must be {noun}, got {type(array).__name__}")
 
 
+def check_ndarrays(**named: Any) -> None:
+    check_arrays((np.ndarray,), "a NumPy array", **named)
+
+
 def check_float(name: str, array: Any) -> None:
     if dtype_name(array).startswith("complex"):
         raise TypeError(
@@ -83,6 +90,13 @@ def host_integers(name: str, values: Any) -> npt.NDArray[Any]:
     array = array if array.size else array.astype(np.int32)  # NumPy takes an empty list for floats.
     check_integers(name, array)
     return array
+
+
+def check_entries(name: str, array: npt.NDArray[Any], is_valid: Any, rule: str) -> None:
+    """Names the first that is not valid."""
+    if not is_valid.all():
+        at = tuple(np.argwhere(~is_valid)[0].tolist())
+        raise ValueError(f"{name}{list(at)} is {array[at]}{rule}")
 
 
 def warn_if_refused(check: Callable[..., Any], *arguments: Any) -> None:

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._spec import RopeSpec
+from shared_specs.reference._rotation import _partners
 from shared_specs.reference.qkv import split
 
 
@@ -63,6 +64,5 @@ def reordering(
 
 def _by_role(spec: RopeSpec, width: int) -> npt.NDArray[np.int64]:
     """A head's channels as the spec reads them: the first of each pair, the second of each, and the rest."""
-    rotated = np.arange(spec.rotary_dim) + (0 if spec.placement == "leading" else width - spec.rotary_dim)
-    in_pairs = rotated.reshape(-1, 2).T.ravel() if spec.pairing.startswith("adjacent") else rotated
-    return np.concatenate([in_pairs, np.setdiff1d(np.arange(width), rotated)])
+    rotated = _partners(spec, spec.pairing.split("_to_")[0], width).ravel()
+    return np.concatenate([rotated, np.setdiff1d(np.arange(width), rotated)])

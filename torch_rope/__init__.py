@@ -23,8 +23,8 @@ from shared_specs import (
     mrope_axes,
 )
 from shared_specs import __version__ as __version__
-from shared_specs._checkpoints import CLASSES as _IN_CHECKPOINTS
 from shared_specs._exports import publish
+from shared_specs._scaling import Scaling as _Scaling
 from shared_specs.stored import keep_module_names
 from torch_rope import cache, mhc, mla, mxfp8, nn, qkv
 from torch_rope import stored as _stored  # noqa: F401  It defines operators.
@@ -67,7 +67,7 @@ __all__ = [
 
 publish(sys.modules[__name__], cache, mhc, mla, mxfp8, qkv)
 keep_module_names(sys.modules[__name__])
-torch.serialization.add_safe_globals(_IN_CHECKPOINTS)
+torch.serialization.add_safe_globals([RopeSpec, MhcSpec, ContextParallel, *_Scaling.__subclasses__()])
 allow_scales()
 
 

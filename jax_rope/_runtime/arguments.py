@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
@@ -14,14 +14,14 @@ from shared_specs import _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._ops import tables as table_rules
+from shared_specs._ops import sources as source_rules
 from shared_specs._qk_norm import Options, QkNorm
-from shared_specs._rotation import Rotation, decode
+from shared_specs._rotation import decode
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs._values import choice
 
-ARRAYS, NOUN = (jax.Array, np.ndarray), "a JAX array"
+ARRAYS, _NOUN = (jax.Array, np.ndarray), "a JAX array"
 _MOST_MEMBERS = 64  # A longer list holds positions, and searching it all would slow the call.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -65,6 +65,16 @@ def is_visible(values: Any) -> bool:
     return all(device.platform == "cpu" for device in values.devices()) and values.is_ready()  # type: ignore[attr-defined]
 
 
+def _on_host(values: Any) -> Any:
+    return np.asarray(values) if is_visible(values) else None
+
+
+def readable(name: str, values: Any, check: Callable[[str, Any], Any]) -> Any:
+    """Positions, rows or slots: a JAX array as it is, and anything else as the array that `check` makes of it."""
+    values = stacked(values)
+    return values if isinstance(values, jax.Array) else check(name, values)
+
+
 def stacked(values: Any) -> Any:
     """`jit` makes a list of numbers a list of traced scalars, which this joins again. All else stays as it is."""
     is_traced = isinstance(values, (list, tuple)) and any(
@@ -91,17 +101,15 @@ def sources(
     """
     rotation = decode(rotate_rules.rotation_key(spec, inverse, **allowed))
     if spec is None:  # No kernel reads these positions, which only say what the tokens are.
-        rotate_rules.check_unrotated(xs, positions, layout)
+        source_rules.check_unrotated(xs, positions, layout)
         return Unaligned(rotation, layout, (), jax.numpy.zeros(rotate_rules.tokens(xs, layout)[1], np.int32))
-    positions, name = stacked(positions), table_rules.per_token_name(spec, name)
     if isinstance(spec, Tables):
-        return _from_tables(xs, spec, positions, rotation, layout, name)
-    positions = positions if isinstance(positions, jax.Array) else rotate_rules.host_positions(positions, name)
-    rotate_rules.check_call(xs, spec, positions, layout, name)
-    if is_visible(positions):
-        _checks.warn_if_refused(rotate_rules.host_positions, np.asarray(positions), name)
-    by = Unaligned(rotation, layout, (), _split(positions))
-    return by.with_rates([x.dtype for x in xs.values()]) if spec._follows_length else by
+        _check_arrays(source_rules.by_name(spec))
+    tables, per_token = source_rules.checked(xs, spec, positions, layout, name, readable, _on_host)
+    if isinstance(per_token, np.ndarray):  # JAX would narrow 64-bit values to 32 bits before it split them.
+        per_token = split_positions(per_token, np)
+    by = Unaligned(rotation, layout, tuple(tables), per_token)
+    return by.with_rates([x.dtype for x in xs.values()]) if isinstance(spec, RopeSpec) and spec._follows_length else by
 
 
 def attention(
@@ -109,48 +117,25 @@ def attention(
 ) -> tuple[Members, Unaligned]:
     """The steps of q, k and v, and the `sources` with q's factor for each token."""
     by = sources(xs, spec, positions, layout, optional=True)
-    scale, factor = factor_rules.number_or_array(stacked(q_factor))
-    if factor is not None:
-        factor = factor if isinstance(factor, jax.Array) else _checks.host_array("q_factor", factor)
-        factor_rules.check_array(factor, xs, layout)
+    scale, factor = factor_rules.checked(q_factor, xs, layout, readable)
     steps = _members.of_attention(norm, spec is not None, scale, factor is not None)
     return steps, by if factor is None else dataclasses.replace(by, factor=factor)
 
 
-def _from_tables(
-    xs: Mapping[str, Any], given: Tables, rows: Any, rotation: Rotation, layout: str, name: str
-) -> Unaligned:
-    named = table_rules.by_name(given)
-    _checks.check_arrays(ARRAYS, NOUN, **named)
-    if rows is not None and not isinstance(rows, jax.Array):
-        rows = table_rules.host_rows(rows, given._tables[0], name)
-    tables = table_rules.check_call(xs, given, rows, layout, name)
-    refuse_narrowing(named.items())
-    if is_visible(rows):
-        _checks.warn_if_refused(table_rules.host_rows, np.asarray(rows), tables[0], name)
-    return Unaligned(rotation, layout, tuple(tables), _split(rows))
-
-
 def members(x: Any, backend: str) -> dict[str, Any]:
     """The arrays of an argument that may be one, or a tuple or list of them, by name."""
-    choice("backend", backend, backends.BACKENDS)
-    found = _checks.by_name(_checks.unpack(x, ARRAYS, NOUN))
-    refuse_narrowing(found.items())
+    found = _checks.by_name(_checks.unpack(x, ARRAYS, _NOUN))
+    check_arrays(backend, **found)
     return found
 
 
 def check_arrays(backend: str, **named: Any) -> None:
     choice("backend", backend, backends.BACKENDS)
-    _checks.check_arrays(ARRAYS, NOUN, **named)
-    refuse_narrowing(named.items())
+    _check_arrays(named)
 
 
-def refuse_narrowing(named: Iterable[tuple[str, Any]]) -> None:
-    for name, array in named:
+def _check_arrays(named: Mapping[str, Any]) -> None:
+    _checks.check_arrays(ARRAYS, _NOUN, **named)
+    for name, array in named.items():
         if array.dtype.kind in "fiu" and jax.typeof(array).dtype != array.dtype:
             raise TypeError(f"{name} has dtype {array.dtype}, which JAX would narrow; cast it, or set jax_enable_x64")
-
-
-def _split(positions: Any) -> Any:
-    """Host values are split on the host: JAX would first narrow 64-bit values to 32 bits."""
-    return split_positions(positions, np) if isinstance(positions, np.ndarray) else positions

@@ -4,8 +4,7 @@ from shared_specs._hf import layers
 from shared_specs._hf.layers import Layer
 from shared_specs._hf.models import Model
 from shared_specs._hf.section import COUNT, POSITIVE, Section
-
-_MAX_ROTARY_DIM = 2**16
+from shared_specs._values import MAX_ROTARY_DIM
 
 
 def head_dim(config: Section, model: Model, layer_type: str | None) -> int:
@@ -51,8 +50,6 @@ def rotary_dim(layer: Layer, model: Model, layer_type: str | None, rule: str) ->
     else:
         share = share or (model.partial if rule != "proportional" else None) or 1.0
         size = int(head_dim(config, model, layer_type) * share)
-    if size % 2 or not 2 <= size <= _MAX_ROTARY_DIM:
-        raise section.error(
-            key, f"makes {size:.6g} channels rotate, but that must be even, from 2 to {_MAX_ROTARY_DIM}"
-        )
+    if size % 2 or not 2 <= size <= MAX_ROTARY_DIM:
+        raise section.error(key, f"makes {size:.6g} channels rotate, but that must be even, from 2 to {MAX_ROTARY_DIM}")
     return size

@@ -10,6 +10,7 @@ from shared_specs import _checks, _layouts, _members, _values
 from shared_specs._members import Members, Row
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
@@ -98,7 +99,7 @@ def check_write(
 ) -> Pool:
     """Of q, k and v, and of the two caches."""
     (_, k, v), (k_cache, v_cache) = xs, caches
-    _check_heads(dict(zip("qkv", xs, strict=True)), layout)
+    rotate_rules.check_alike(dict(zip("qkv", xs, strict=True)), layout)
     if (heads := k.shape[layout.index("h")]) != v.shape[layout.index("h")]:
         raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; they need the same number of heads")
     qk_norm_rules.check_weights(qkv_rules.norm_weights(norm), xs[:2], layout, norm is not None and norm.across_heads)
@@ -119,7 +120,7 @@ def check_write_mla(
     """Of q, k_rope and the latent, which come back with a dimension for the heads."""
     at = _values.choice("layout", layout, _layouts.LAYOUTS).index("h")
     q, k_rope, latent = xs[0], *[x[(slice(None),) * at + (None,)] if x.ndim == len(layout) - 1 else x for x in xs[1:]]
-    _check_heads({"q": q, "k_rope": k_rope, "latent": latent}, layout)
+    rotate_rules.check_alike({"q": q, "k_rope": k_rope, "latent": latent}, layout)
     for name, x, given, width in (("k_rope", k_rope, xs[1], rotary_dim), ("latent", latent, xs[2], latent.shape[-1])):
         if (x.shape[at], x.shape[-1]) != (1, width):
             raise ValueError(f"{name} has shape {tuple(given.shape)}, but a token needs one row of {width} channels")
@@ -191,18 +192,6 @@ def check_repeats(slots: Any, source: Any, offsets: Any) -> None:
             by_token = np.broadcast_arrays(values, slots)[0].reshape(-1, flat.size)
             if (clashes := (by_token != by_token[:, firsts[owners]]).any(0) & (flat >= 0)).any():
                 raise ValueError(f"slots has {flat[clashes][0]} more than once, with different entries in {name}")
-
-
-def _check_heads(named: dict[str, Any], layout: str) -> None:
-    _values.choice("layout", layout, _layouts.LAYOUTS)
-    for name, x in named.items():
-        _checks.check_float(name, x)
-        _layouts.check_rank(name, x, layout)
-        if _layouts.batch_and_length(x.shape, layout) != _layouts.batch_and_length(named["q"].shape, layout):
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)} and q has {tuple(named['q'].shape)}, which are different tokens in "
-                f"layout={layout!r}"
-            )
 
 
 def _check_cache(name: str, cache: Any, cache_layout: str, dtypes: Sequence[str]) -> Pool:
@@ -280,7 +269,5 @@ def check_distinct(slots: Any, padding_slot: int) -> None:
 def host_slots(name: str, slots: Any, count: int) -> npt.NDArray[np.int32]:
     """Slots that the host can read, as an array, refused if one is past the last of `count`."""
     array = _checks.host_integers(name, slots)
-    if (bad := array >= count).any():
-        at = tuple(np.argwhere(bad)[0].tolist())
-        raise ValueError(f"{name}{list(at)} is {array[at]}, but the cache has only {count}")
+    _checks.check_entries(name, array, array < count, f", but the cache has only {count}")
     return np.where(array < 0, -1, array.astype(np.int32))

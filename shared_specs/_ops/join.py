@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shared_specs import _checks, _layouts
 from shared_specs._ops import qk_norm as qk_norm_rules
+from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import QkNorm
 from shared_specs._tables import Tables
 from shared_specs._values import choice, constant
@@ -55,8 +56,9 @@ def checked(
         members = {**rotated(at, q, k), f"streams[{at}]'s v": v}
         weights = {f"norm[{at}].q_weight": norm[at].q_weight, f"norm[{at}].k_weight": norm[at].k_weight}
         check_arrays(**{"streams[0]'s q": streams[0][0], **members, **qk_norm_rules.present(weights)})
+        rotate_rules.check_alike(members, layout)
         for (name, member), first in zip(members.items(), streams[0], strict=True):
-            _check_member(name, member, q, first, layout)
+            _check_member(name, member, first, layout)
         qk_norm_rules.check_weights(weights, (q, k), layout, norm[at].across_heads)
         rotation = spec[at]
         if rotation is None:
@@ -105,22 +107,12 @@ def _check_entries(name: str, entries: Any, count: int) -> None:
         raise ValueError(f"{name} has {len(entries)} entries and streams has {count}; pass one for each stream")
 
 
-def _check_member(name: str, member: Any, q: Any, first: Any, layout: str) -> None:
-    """Against the `q` of its own stream, and its counterpart in the `first`."""
-    _checks.check_float(name, member)
-    _layouts.check_rank(name, member, layout)
+def _check_member(name: str, member: Any, first: Any, layout: str) -> None:
+    """Against its counterpart in the `first` stream."""
     shape, axis = tuple(member.shape), _layouts.token_axis(layout)
-    if _layouts.batch_and_length(shape, layout) != _layouts.batch_and_length(q.shape, layout):
-        raise ValueError(
-            f"{name} has shape {shape} and its q has {tuple(q.shape)}, which are different tokens in layout={layout!r}"
-        )
     if (*shape[:axis], *shape[axis + 1 :]) != (*first.shape[:axis], *first.shape[axis + 1 :]):
         raise ValueError(
             f"{name} has shape {shape} and that of streams[0] has {tuple(first.shape)}; in layout={layout!r}, "
             f"streams may differ only in dimension {axis}"
         )
-    if member.dtype != first.dtype:
-        raise TypeError(
-            f"{name} has dtype {_checks.dtype_name(member)} and that of streams[0] has {_checks.dtype_name(first)}; "
-            "cast them to one dtype"
-        )
+    _checks.check_same_dtype(name, member, "that of streams[0]", first)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shared_specs._checks import INTEGERS, dtype_name, host_array
+from shared_specs._checks import check_integers, host_integers
 from shared_specs._parallel import ContextParallel
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._values import entries, integer, variable_integer
@@ -26,8 +26,7 @@ def _group(cp: Any) -> ContextParallel:
 
 
 def _integers(name: str, array: Any, ranks: tuple[int, ...]) -> None:
-    if dtype_name(array) not in INTEGERS:
-        raise TypeError(f"{name} has dtype {dtype_name(array)}; it must hold integers")
+    check_integers(name, array)
     if array.ndim not in ranks:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; its number of dimensions must be one of {ranks}")
 
@@ -115,8 +114,7 @@ def check_segments(
     if cu is not None:
         raise ValueError("segments and cu_seqlens both say where sequences start; pass only one")
     if not isinstance(segments, device_types):
-        segments = host_array("segments", segments)
-        segments = segments if segments.size else segments.astype(np.int32)  # NumPy takes an empty list for floats.
+        segments = host_integers("segments", segments)
     _integers("segments", segments, (1, 2))
     cp, total = _group(cp), segments.shape[-1]
     _cu_seqlens(None, total, cp, ())

@@ -3,13 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
-from shared_specs import _values
-from shared_specs._checks import INTEGERS, check_float, dtype_name, host_array
+from shared_specs._checks import check_float
 from shared_specs._layouts import LAYOUTS, batch_and_length, check_rank
-from shared_specs._rotation import NO_ROTATION, POSITION_LIMIT
+from shared_specs._rotation import NO_ROTATION
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Tables
 from shared_specs._values import choice, flag
@@ -41,69 +37,33 @@ def check_module_spec(spec: RopeSpec) -> None:
     rotation_key(spec, inverse=False)
 
 
-def check_unrotated(members: Mapping[str, Any], positions: Any, layout: str) -> None:
-    check_members(members, 0, layout)
-    if positions is not None:
-        raise ValueError("positions is given, but spec is None, so nothing rotates; pass None for both, or a spec")
-
-
-def check_call(members: Mapping[str, Any], spec: RopeSpec, positions: Any, layout: str, name: str) -> None:
-    """`members` are what rotates, and `name` is the argument that held `positions`, as the caller knows them."""
-    check_members(members, spec.rotary_dim, layout)
-    _check_position_dtype(name, positions)
-    check_position_shape(name, positions, members, layout, spec._axis_count)
-
-
-def check_members(members: Mapping[str, Any], rotary_dim: int, layout: str) -> None:
+def check_alike(members: Mapping[str, Any], layout: str, advice: str = "") -> None:
+    """Arrays of heads, which must all hold the same tokens."""
     choice("layout", layout, LAYOUTS)
     for name, member in members.items():
         check_float(name, member)
         check_rank(name, member, layout)
-        if member.shape[-1] < rotary_dim:
-            raise ValueError(
-                f"{name} has shape {tuple(member.shape)}, so its heads are narrower than rotary_dim={rotary_dim}; "
-                f"use a rotary_dim of at most {member.shape[-1]}"
-            )
         if batch_and_length(member.shape, layout) != tokens(members, layout):
             first = next(iter(members))
             raise ValueError(
                 f"{name} has shape {tuple(member.shape)} and {first} has {tuple(members[first].shape)}, which are "
-                f"different tokens in layout={layout!r}; check the layout, or rotate them in separate calls"
+                f"different tokens in layout={layout!r}{advice}"
+            )
+
+
+def check_members(members: Mapping[str, Any], rotary_dim: int, layout: str) -> None:
+    check_alike(members, layout, "; check the layout, or rotate them in separate calls")
+    for name, member in members.items():
+        if member.shape[-1] < rotary_dim:
+            raise ValueError(
+                f"{name} has shape {tuple(member.shape)}, so its heads are narrower than rotary_dim={rotary_dim}; "
+                f"use a rotary_dim of at most {member.shape[-1]}"
             )
 
 
 def tokens(members: Mapping[str, Any], layout: str) -> tuple[int, int]:
     """The batch size and the length."""
     return batch_and_length(members[next(iter(members))].shape, layout)
-
-
-def _check_position_dtype(name: str, positions: Any) -> None:
-    if dtype_name(positions) not in (*INTEGERS, "float32", "float64"):
-        raise TypeError(
-            f"{name} has dtype {dtype_name(positions)}, which cannot count tokens exactly; "
-            "make them as integers, float32 or float64"
-        )
-
-
-def check_position_shape(name: str, positions: Any, members: Mapping[str, Any], layout: str, axis_count: int) -> None:
-    shape, (batch, length) = tuple(positions.shape), tokens(members, layout)
-    if not shape:
-        if length == 1:
-            return
-        error, got = (TypeError, positions) if isinstance(positions, np.ndarray) else (ValueError, "a scalar")
-        raise error(
-            f"{name} must be an array with an entry for each of the {length} tokens, got {got}; "
-            f"to count up from it, use make_positions({length}, offset=...)"
-        )
-    axis_count = _values.constant(axis_count)
-    lead = (axis_count,) if axis_count else ()
-    allowed: list[_Shape] = [(length,)]
-    if layout != "thd":
-        allowed += [(*lead, 1, length), (*lead, batch, length)]
-    elif axis_count:
-        allowed += [(axis_count, length)]
-    hint = f"; a spec with axes takes its {axis_count} axes first, or rank 1 for text only" if axis_count else ""
-    check_shape(name, shape, allowed, members, layout, hint)
 
 
 def check_shape(
@@ -118,13 +78,3 @@ def check_shape(
         f"{name} has shape {shape}, but {first} {tuple(members[first].shape)} in layout={layout!r} needs "
         f"{options}{hint}"
     )
-
-
-def host_positions(positions: Any, name: str = "positions") -> npt.NDArray[Any]:
-    """Positions that the host can read, as an array, refused if one is out of range."""
-    array = host_array(name, positions)
-    _check_position_dtype(name, array)
-    if (bad := ~(np.abs(array.astype(np.float64)) < POSITION_LIMIT)).any():
-        at = tuple(np.argwhere(bad)[0].tolist())
-        raise ValueError(f"{name}{list(at)} is {array[at]}; {name} must be finite, with |p| < 2**31")
-    return array

@@ -33,7 +33,7 @@ def rms_norm_apply(
     rotate_rules.rotation_key(spec, False, optional=True, per_head=True)
     sources(_checks.by_name(members), spec, positions, layout, per_head=True)
     weights = qk_norm_rules.weights_by_name(weight, len(members))
-    _checks.check_arrays((np.ndarray,), "a NumPy array", **qk_norm_rules.present(weights))
+    _checks.check_ndarrays(**qk_norm_rules.present(weights))
     options = Options.checked(eps, zero_centered, across_heads)
     qk_norm_rules.check_weights(weights, members, layout, across_heads)
     normalised = [normalise(*each, options, layout) for each in zip(members, weights.values(), strict=True)]
@@ -44,9 +44,8 @@ def finish(
     q: Any, k: Any, v: Any, spec: Any, positions: Any, norm: QkNorm | None, q_factor: Any, layout: str
 ) -> tuple[Any, Any, Any]:
     """q and k take the `norm` and rotate, and q is then multiplied by its factor. The norm may also be for v."""
-    number, by_token = factor_rules.number_or_array(q_factor)
+    number, by_token = factor_rules.checked(q_factor, {"q": q}, layout, lambda name, values, check: check(name, values))
     if by_token is not None:
-        factor_rules.check_array(by_token := _checks.host_array("q_factor", by_token), {"q": q}, layout)
         number = _layouts.align_positions(by_token.astype(np.float64), layout, False)[0, ..., None]
     q, k, v = (x.astype(np.float64) for x in (q, k, v))
     if norm is not None:

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from shared_specs import _checks, _layouts
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._ops import tables as table_rules
+from shared_specs._ops import sources as source_rules
 from shared_specs._rotation import POSITION_LIMIT
 from shared_specs._spec import RopeSpec
 from shared_specs._tables import Form, Tables
@@ -93,16 +93,16 @@ def sources(
 ) -> tuple[list[Any], Any]:
     """Any tables, and the positions or rows, as checked arrays. `members` and `name` are as the caller knows them."""
     if spec is None:
-        rotate_rules.check_unrotated(members, per_token, layout)
+        source_rules.check_unrotated(members, per_token, layout)
         return [], None
     rotate_rules.rotation_key(spec, False, per_head=per_head)
-    name = table_rules.per_token_name(spec, name)
+    name = source_rules.per_token_name(spec, name)
     if not isinstance(spec, Tables):
-        rotate_rules.check_call(members, spec, positions := _checks.host_array(name, per_token), layout, name)
-        return [], positions
-    tables = [_checks.host_array(*named) for named in table_rules.by_name(spec).items()]
+        positions = _checks.host_array(name, per_token)
+        return source_rules.check(members, spec, positions, layout, name), positions
+    tables = [_checks.host_array(*named) for named in source_rules.by_name(spec).items()]
     rows = None if per_token is None else _checks.host_integers(name, per_token)
-    return table_rules.check_call(members, Tables._of(spec._form, tables), rows, layout, name), rows
+    return source_rules.check(members, Tables._of(spec._form, tables), rows, layout, name), rows
 
 
 def _by_tables(

@@ -48,7 +48,7 @@ def write(
 ) -> Written:
     """q and k take the `norm` and rotate. Then each token's k and v, over their scales, go to the row of its slot."""
     weights = qkv_rules.norm_weights(norm)
-    _check_arrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
+    _checks.check_ndarrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
     pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout, _DTYPES)
     sources({"q": q, "k": k}, spec, positions, layout)
     q, k, v = finish(q, k, v, spec, positions, norm, q_factor, layout)
@@ -79,7 +79,7 @@ def write_mla(
 ) -> WrittenMla:
     """q and `k_rope` rotate. A row is the latent, normalised if there is a `weight`, and then `k_rope`."""
     mla_key(spec)
-    _check_arrays(q=q, latent=latent, k_rope=k_rope, cache=cache, **qk_norm_rules.present({"weight": weight}))
+    _checks.check_ndarrays(q=q, latent=latent, k_rope=k_rope, cache=cache, **qk_norm_rules.present({"weight": weight}))
     xs, pool = cache_rules.check_write_mla((q, k_rope, latent), cache, weight, spec.rotary_dim, layout, _DTYPES)
     options = Options.checked(eps, False, False)
     sources({"q": q, "k_rope": xs[1]}, spec, positions, layout)
@@ -104,7 +104,7 @@ def shift(
 
     That rotation is in the pairing that the key was written in, and has no amplitude.
     """
-    _check_arrays(k_cache=k_cache)
+    _checks.check_ndarrays(k_cache=k_cache)
     rotate_rules.rotation_key(spec, False)
     slots = _checks.host_integers("slots", slots)
     source = slots if source is None else _checks.host_integers("source", source)
@@ -132,10 +132,6 @@ def _turn_alone(spec: RopeSpec | Tables, tables: Sequence[Any]) -> RopeSpec | Ta
         return dataclasses.replace(spec, scaling=None, frequencies=frequencies, amplitude=1.0, pairing=pairing)
     angles = tables[0] if len(tables) == 1 else np.arctan2(tables[1].astype(float), tables[0].astype(float))
     return Tables._of(spec._form._replace(pairing=pairing, amplitude=1.0), [angles])
-
-
-def _check_arrays(**named: Any) -> None:
-    _checks.check_arrays((np.ndarray,), "a NumPy array", **named)
 
 
 def _by_token(x: Any, layout: str) -> Any:

@@ -25,7 +25,7 @@ __all__ = [
 
 
 def _checked(x: Any, **named: Any) -> list[Any]:
-    _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, **named)
+    _checks.check_ndarrays(x=x, **named)
     mhc_rules.check(x, **named)
     return [array.astype(np.float64) for array in (x, *named.values())]
 
@@ -36,7 +36,7 @@ def _sigmoid(logits: Any) -> Any:
 
 def sinkhorn(logits: Any, spec: MhcSpec = _mhc.DEFAULT) -> Any:
     """A softmax of each row, and then the columns and rows normalised in turn, ending with the columns."""
-    _checks.check_arrays((np.ndarray,), "a NumPy array", logits=logits)
+    _checks.check_ndarrays(logits=logits)
     mhc_rules.check_logits(logits)
     _mhc.key(spec)
     matrix = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
@@ -93,7 +93,7 @@ def enter(
 
 def leave(carry: AnyCarry, branch: Any) -> Any:
     """The streams after the layer whose output is `branch`."""
-    _checks.check_arrays((np.ndarray,), "a NumPy array", **mhc_rules.carried(carry), branch=branch)
+    _checks.check_ndarrays(**mhc_rules.carried(carry), branch=branch)
     mhc_rules.check_carry(carry, branch=branch)
     return combine(carry.streams, branch, carry.h_post, carry.h_res)
 

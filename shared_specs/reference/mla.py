@@ -20,7 +20,7 @@ def split_kv(
     kv: Any, k_rope: Any, spec: RopeSpec | Tables, positions: Any = None, *, v_dim: int, layout: str = "bshd"
 ) -> Any:
     """The last `v_dim` channels of `kv` are the value. The key is the others, followed by `k_rope` rotated."""
-    _checks.check_arrays((np.ndarray,), "a NumPy array", kv=kv, k_rope=k_rope)
+    _checks.check_ndarrays(kv=kv, k_rope=k_rope)
     mla_kv_rules.mla_key(spec)
     v_dim = mla_kv_rules.check_split(kv, k_rope, spec.rotary_dim, v_dim, layout)
     sources({"k_rope": k_rope}, spec, positions, layout)
@@ -41,7 +41,7 @@ def project_q(
     layout: str = "bshd",
 ) -> Any:
     """`x @ weight.T`, cut into heads and rotated. With `quantize`, that is rounded to float32 and quantised."""
-    _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, weight=weight)
+    _checks.check_ndarrays(x=x, weight=weight)
     mla_kv_rules.mla_key(spec)
     unmade = projection_rules.check_projection(x, weight, spec.rotary_dim, heads, None, layout)
     sources({"the resulting query": unmade}, spec, positions, layout)

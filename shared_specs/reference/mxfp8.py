@@ -32,7 +32,7 @@ class Mxfp8(mxfp8_rules.Fields):
 
 def quantize(x: Any, which: str = "rowwise", *, axis: int | None = None, scale_layout: str = "plain") -> Mxfp8:
     """Each block's scale is `2**ceil(log2(largest / 448))`, and a code is the nearest to its value over that."""
-    _checks.check_arrays((np.ndarray,), "a NumPy array", x=x)
+    _checks.check_ndarrays(x=x)
     token_axis = mxfp8_rules.check("x", x, which, axis)
     blocked_scales.check_quantize(x, which, axis, token_axis, scale_layout)
     parts: list[_Bytes] = []

@@ -1,6 +1,5 @@
 """From a layer's input, or its packed QKV, to q, k and v."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +37,7 @@ def split(
 ) -> tuple[Any, ...]:
     """Cuts `packed` into the heads of q, k, v and any gate, and takes the first three through their steps."""
     weights = qkv_rules.norm_weights(norm)
-    _checks.check_arrays((np.ndarray,), "a NumPy array", packed=packed, **qk_norm_rules.present(weights))
+    _checks.check_ndarrays(packed=packed, **qk_norm_rules.present(weights))
     rotate_rules.rotation_key(spec, False, optional=True)
     sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
     packing = qkv_rules.check_packed(packed, spec, sizes, layout)
@@ -80,7 +79,7 @@ def project(
 ) -> tuple[Any, ...]:
     """`split` of `x @ weight.T + bias`. Separate weights, or biases, stand for their concatenation."""
     weights, biases = qkv_rules.factors_by_name(weight, bias, k_is_v)
-    _checks.check_arrays((np.ndarray,), "a NumPy array", x=x, **weights, **qk_norm_rules.present(biases))
+    _checks.check_ndarrays(x=x, **weights, **qk_norm_rules.present(biases))
     rotate_rules.rotation_key(spec, False, optional=True)
     sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
     qkv_rules.check_factors(x, weights, biases, spec, sizes, layout)
@@ -100,8 +99,11 @@ def join(
     layout: str = "bshd",
 ) -> tuple[Any, Any, Any]:
     """Each stream's q and k take its norm, and rotate unless its spec is None. Then the streams are concatenated."""
-    check_arrays = functools.partial(_checks.check_arrays, (np.ndarray,), "a NumPy array")
-    found = join_rules.checked(streams, spec, positions, norm, layout, check_arrays, lambda _, shape: np.zeros(shape))
+    found = join_rules.checked(streams, spec, positions, norm, layout, _checks.check_ndarrays, _zeros)
     join_rules.check_rotations(found, layout, sources)
     q, k, v = join_rules.in_steps(found, rms_norm_apply, np.concatenate, layout)
     return q, k, v.astype(np.float64)
+
+
+def _zeros(_: Any, shape: tuple[int, int]) -> Any:
+    return np.zeros(shape)

@@ -1,5 +1,6 @@
 """From a call's arguments to checked tensors and `Sources`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +11,9 @@ from shared_specs import _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._ops import tables as table_rules
+from shared_specs._ops import sources as source_rules
 from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
+from shared_specs._tables import NAMES, Tables
 from torch_rope._runtime import compat, repeats
 from torch_rope._runtime.sources import Sources
 
@@ -55,7 +56,7 @@ def sources(
         name: Of the argument that held `per_token`.
     """
     if spec is None:
-        rotate_rules.check_unrotated(xs, per_token, layout)
+        source_rules.check_unrotated(xs, per_token, layout)
         return Sources()
     near = near or xs
     found = checked_sources(xs, spec, per_token, layout, near, name)
@@ -70,10 +71,8 @@ def attention(
 ) -> tuple[Members, Sources]:
     """The steps of q, k and v, and the `sources` with q's factor for each token."""
     found = sources(xs, spec, positions, layout, near)
-    scale, factor = factor_rules.number_or_array(q_factor)
+    scale, factor = factor_rules.checked(q_factor, xs, layout, functools.partial(readable, near))
     if factor is not None:
-        factor = readable(near, "q_factor", factor, lambda values: _checks.host_array("q_factor", values))
-        factor_rules.check_array(factor, xs, layout)
         if isinstance(factor, torch.Tensor) and factor.requires_grad and torch.is_grad_enabled():
             raise ValueError(factor_rules.NO_GRADIENT)
         factor = beside(near[next(iter(near))], factor)
@@ -85,29 +84,18 @@ def checked_sources(
     xs: Mapping[str, Any], spec: RopeSpec | Tables, per_token: Any, layout: str, near: Mapping[str, Any], name: str
 ) -> Sources:
     """The same, but values on the host stay there."""
-    name = table_rules.per_token_name(spec, name)
     if isinstance(spec, Tables):
-        return _from_tables(xs, spec, per_token, layout, near, name)
-    positions = readable(near, name, per_token, lambda values: rotate_rules.host_positions(values, name))
-    rotate_rules.check_call(xs, spec, positions, layout, name)
-    if is_visible(positions):
-        repeats.note_values_read()
-        _checks.warn_if_refused(rotate_rules.host_positions, positions.detach().numpy(), name)
-    return Sources(positions=positions)
+        check_tensors(**near, **source_rules.by_name(spec))
+    read = functools.partial(readable, near)
+    tables, per_token = source_rules.checked(xs, spec, per_token, layout, name, read, _on_host)
+    return Sources(**dict(zip(NAMES[len(tables)], [*tables, per_token], strict=True)))
 
 
-def _from_tables(
-    xs: Mapping[str, Any], tables: Tables, rows: Any, layout: str, near: Mapping[str, Any], name: str
-) -> Sources:
-    named = table_rules.by_name(tables)
-    check_tensors(**near, **named)
-    if rows is not None:
-        rows = readable(near, name, rows, lambda values: table_rules.host_rows(values, tables._tables[0], name))
-    found = table_rules.check_call(xs, tables, rows, layout, name)
-    if is_visible(rows):
-        repeats.note_values_read()
-        _checks.warn_if_refused(table_rules.host_rows, rows.numpy(), found[0], name)
-    return Sources(**dict(zip(named, found, strict=True)), rows=rows)
+def _on_host(values: Any) -> Any:
+    if not is_visible(values):
+        return None
+    repeats.note_values_read()
+    return values.detach().numpy()
 
 
 def is_visible(values: Any) -> bool:
@@ -116,13 +104,13 @@ def is_visible(values: Any) -> bool:
     return on_host and not torch.compiler.is_compiling() and compat.has_memory([values])
 
 
-def readable(near: Mapping[str, torch.Tensor], name: str, values: Any, check: Callable[[Any], Any]) -> Any:
+def readable(near: Mapping[str, torch.Tensor], name: str, values: Any, check: Callable[[str, Any], Any]) -> Any:
     """Positions, rows or slots: a tensor as it is, and anything else as the array that `check` makes of it."""
     if isinstance(values, torch.Tensor):
         _check_placement({**near, name: values})
         return values
     if not torch.compiler.is_dynamo_compiling():
-        return check(values)
+        return check(name, values)
     # Dynamo cannot branch on values, so here one out of range gives NaN, as it does in a tensor.
     if isinstance(values, (int, float)) and not isinstance(values, bool):
         found = torch.full((), values, dtype=torch.int64 if isinstance(values, int) else torch.float64)

@@ -145,10 +145,10 @@ def shift(
     """
     rotate_rules.rotation_key(spec, False)
     arguments.check_arrays(backend, k_cache=k_cache)
-    slots, source = _readable("slots", slots), None if source is None else _readable("source", source)
+    slots = arguments.readable("slots", slots, _checks.host_integers)
+    source = None if source is None else arguments.readable("source", source, _checks.host_integers)
     found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
-    if (offsets := arguments.stacked(offsets)) is not None and not isinstance(offsets, jax.Array):
-        offsets = _checks.host_array("offsets", offsets)
+    offsets = None if offsets is None else arguments.readable("offsets", offsets, _checks.host_array)
     if offsets is not None and not offsets.ndim:
         offsets = offsets.repeat(slots.shape[-1])
     by = arguments.sources(found.keys, spec, offsets, found.layout, name="offsets")
@@ -156,11 +156,6 @@ def shift(
     slots = _narrow("slots", slots, found.pool)
     source = None if source is None else _narrow("source", source, found.pool)
     return _shift(k_cache, slots, source, by, CacheShift(by.rotation.again, found.cache_layout, found.width), backend)
-
-
-def _readable(name: str, slots: Any) -> Any:
-    slots = arguments.stacked(slots)
-    return slots if isinstance(slots, jax.Array) else _checks.host_integers(name, slots)
 
 
 def _narrow(name: str, slots: Any, pool: Pool) -> Any:
@@ -173,7 +168,8 @@ def _narrow(name: str, slots: Any, pool: Pool) -> Any:
 
 
 def _written_slots(slots: Any, padding_slot: Any, pool: Pool, q: Any, layout: str) -> Any:
-    slots, padding_slot = _readable("slots", slots), cache_rules.check_padding_slot(padding_slot)
+    slots = arguments.readable("slots", slots, _checks.host_integers)
+    padding_slot = cache_rules.check_padding_slot(padding_slot)
     cache_rules.check_slots(slots, q, layout)
     cache_rules.check_distinct(slots, padding_slot)
     slots = _narrow("slots", slots, pool)

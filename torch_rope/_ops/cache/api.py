@@ -153,8 +153,8 @@ def shift(
     key = rotate_rules.rotation_key(spec, False)
     near = {"k_cache": k_cache}
     arguments.check_tensors(**near)
-    slots = _readable(near, "slots", slots)
-    source = None if source is None else _readable(near, "source", source)
+    slots = arguments.readable(near, "slots", slots, _checks.host_integers)
+    source = None if source is None else arguments.readable(near, "source", source, _checks.host_integers)
     found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
     offsets = None if offsets is None else _offsets(near, offsets, slots.shape[-1])
     sources = arguments.sources(found.keys, spec, offsets, found.layout, near, "offsets")
@@ -166,18 +166,14 @@ def shift(
     return k_cache
 
 
-def _readable(near: Mapping[str, torch.Tensor], name: str, slots: Any) -> Any:
-    return arguments.readable(near, name, slots, lambda values: _checks.host_integers(name, values))
-
-
 def _beside(cache: torch.Tensor, name: str, slots: Any, pool: Pool) -> torch.Tensor:
-    """What `_readable` gave, on the cache's device."""
+    """What `readable` gave, on the cache's device."""
     slots = slots if isinstance(slots, torch.Tensor) else cache_rules.host_slots(name, slots, pool.slots)
     return sharding.replicated(arguments.beside(cache, slots), cache)
 
 
 def _written_slots(slots: Any, padding_slot: int, cache: torch.Tensor, pool: Pool, q: torch.Tensor, layout: str) -> Any:
-    slots = _readable({"q": q}, "slots", slots)
+    slots = arguments.readable({"q": q}, "slots", slots, _checks.host_integers)
     cache_rules.check_distinct(slots, padding_slot)
     cache_rules.check_slots(slots := _beside(cache, "slots", slots, pool), q, layout)
     return slots
@@ -185,7 +181,7 @@ def _written_slots(slots: Any, padding_slot: int, cache: torch.Tensor, pool: Poo
 
 def _offsets(near: Mapping[str, torch.Tensor], offsets: Any, length: int) -> Any:
     """One number is repeated for each of `length` slots."""
-    found = arguments.readable(near, "offsets", offsets, lambda values: _checks.host_array("offsets", values))
+    found = arguments.readable(near, "offsets", offsets, _checks.host_array)
     if found.ndim:
         return found
     return found.expand(length) if isinstance(found, torch.Tensor) else np.full(length, found)
