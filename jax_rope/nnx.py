@@ -11,13 +11,11 @@ from jax_rope import mhc
 from jax_rope._ops.qkv.api import project
 from jax_rope._ops.rotate.api import apply
 from jax_rope._runtime.backends import BACKENDS
-from shared_specs import _layouts, _mhc
+from shared_specs import _layouts, _mhc, _modules
 from shared_specs._mhc import MhcSpec
-from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
-from shared_specs._values import choice, flag, normal
+from shared_specs._values import choice, flag
 
 __all__ = ["HyperConnection", "HyperStack", "QkvProjection", "RotaryEmbedding"]
 
@@ -36,7 +34,7 @@ class RotaryEmbedding(nnx.Module):
     """Holds `apply`'s settings and no state."""
 
     def __init__(self, spec: RopeSpec, *, layout: str = "bshd", backend: str = "auto") -> None:
-        rotate_rules.check_module_spec(spec)
+        _modules.check_spec(spec)
         self.spec = spec
         self.layout = choice("layout", layout, _layouts.LAYOUTS)
         self.backend = choice("backend", backend, BACKENDS)
@@ -45,15 +43,12 @@ class RotaryEmbedding(nnx.Module):
         return apply(x, self.spec, positions, layout=self.layout, inverse=inverse, backend=self.backend)
 
 
-class HyperConnection(nnx.Module):
+class HyperConnection(_modules.ConnectionSettings, nnx.Module):
     """`layer` inside a hyper-connection, with float32 parameters. Further arguments of a call go to `layer`.
 
     With `norm`, the layer's input is RMS-normalised with `eps`, and multiplied by the parameter `gain`.
     `kernel_init` and `kernel_metadata` are as in Flax's layers, for `weight` as `[streams * width, logits]`.
     """
-
-    norm = False  # for a module that was stored without one
-    eps = 1e-6
 
     def __init__(
         self,
@@ -69,35 +64,21 @@ class HyperConnection(nnx.Module):
         kernel_init: Any = None,
         kernel_metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        _mhc.key(spec)
-        mhc_rules.check_layer(layer)
-        self.layer, self.spec, self.backend = layer, spec, choice("backend", backend, BACKENDS)
-        weight, bias = mhc_rules.parameter_shapes(streams, width)
+        self._configure(layer, spec, norm, eps)
+        self.backend = choice("backend", backend, BACKENDS)
+        weight, bias = _modules.connection_shapes(streams, width)
         if kernel_init is None:
             made = nnx.initializers.xavier_uniform()(rngs.params(), weight, jnp.float32).T
         else:
             made = kernel_init(rngs.params(), weight[::-1], jnp.float32)
         self.weight = _parameter(made, kernel_metadata)
-        self.alpha = nnx.Param(jnp.full(3, mhc_rules.INITIAL_ALPHA, jnp.float32))
+        self.alpha = nnx.Param(jnp.full(3, _modules.INITIAL_ALPHA, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(bias, jnp.float32))
-        self.norm, self.eps = flag("norm", norm), normal("eps", eps)
         if norm:
             self.gain = nnx.Param(jnp.ones(width, jnp.float32))
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        def layer(gathered: jax.Array) -> Any:
-            return self.layer(gathered, *args, **kwargs)
-
-        if not self.norm:
-            return mhc.hyper_connect(x, layer, self.weight, self.alpha, self.bias, self.spec, backend=self.backend)
-        mhc_rules.check_block(layer, self.spec)
-        line, carry = self._input(mhc.enter, x)
-        return mhc.leave(carry, layer(line), backend=self.backend)
-
-    def _input(self, step: Any, *before: Any) -> Any:
-        """`step` is `enter` or `advance`."""
-        options = {"gain": self.gain if self.norm else None, "eps": self.eps, "backend": self.backend}
-        return step(*before, self.weight, self.alpha, self.bias, self.spec, **options)
+        return _modules.call_connection(mhc, self, x, *args, **kwargs)
 
 
 class HyperStack(nnx.Module):
@@ -112,24 +93,17 @@ class HyperStack(nnx.Module):
     def __init__(self, blocks: Iterable[HyperConnection], *, gather: bool = False) -> None:
         self.layers = nnx.List(blocks)
         self.gather = flag("gather", gather)
-        mhc_rules.check_stack(list(self.layers), HyperConnection, gather)
+        _modules.check_stack(list(self.layers), HyperConnection, gather)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        carry: Any = None
-        branch: Any = None
-        backend = "auto"
-        for block in self.layers:
-            if type(block).__call__ is not HyperConnection.__call__:
-                x = block(x if carry is None else mhc.leave(carry, branch, backend=backend), *args, **kwargs)
-                carry = None
-                continue
-            line, carry = block._input(mhc.enter, x) if carry is None else block._input(mhc.advance, carry, branch)
-            branch, backend = block.layer(line, *args, **kwargs), block.backend
-        x = x if carry is None else mhc.leave(carry, branch, backend=backend)
-        return mhc.aggregate(x, carry.h_pre, backend=backend) if self.gather else x
+        return _modules.call_stack(mhc, self.layers, _is_plain_block, self.gather, x, *args, **kwargs)
 
 
-class QkvProjection(nnx.Module):
+def _is_plain_block(block: Any) -> bool:
+    return type(block).__call__ is HyperConnection.__call__
+
+
+class QkvProjection(_modules.ProjectionSettings, nnx.Module):
     """`qkv.project` with its weights, from a layer's input to the q, k and v that attention takes.
 
     Args:
@@ -146,12 +120,7 @@ class QkvProjection(nnx.Module):
         kernel_metadata, bias_metadata, scale_metadata: As in Flax's layers, with sharding for that same shape.
     """
 
-    # For a module that was stored without them.
-    head_dim: int | None = None
-    v_dim: int | None = None
-    gate: str | None = None
-    k_is_v = values = is_norm_bare = False
-    dtype: Any = None
+    dtype: Any = None  # for a module that was stored without one
 
     def __init__(
         self,
@@ -184,14 +153,10 @@ class QkvProjection(nnx.Module):
         bias_metadata: Mapping[str, Any] | None = None,
         scale_metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        if spec is not None:
-            rotate_rules.check_module_spec(spec)
-        self.spec, self.heads, self.kv_heads, self.order = spec, heads, kv_heads, order
-        self.head_dim, self.v_dim, self.gate, self.k_is_v = qkv_rules.module_width(spec, head_dim), v_dim, gate, k_is_v
+        sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
         norm = qkv_rules.module_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
-        self.eps, self.zero_centered, self.across_heads = norm.eps, norm.zero_centered, norm.across_heads
-        self.values, self.is_norm_bare = norm.values, not gains
-        self.layout, self.backend = choice("layout", layout, _layouts.LAYOUTS), choice("backend", backend, BACKENDS)
+        self._configure(spec, sizes, norm, gains, layout)
+        self.backend = choice("backend", backend, BACKENDS)
         shape, gain_shapes = qkv_rules.module_shapes(features, self)
         bound = qkv_rules.initial_bound(features)
 

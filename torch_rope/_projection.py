@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from shared_specs import _layouts
+from shared_specs import _modules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._ops import rotate as rotate_rules
 from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 from torch_rope import qkv
@@ -34,7 +33,7 @@ def _shorten_keys(_: Any, state: dict[str, Any], prefix: str, *__: Any) -> None:
             state[prefix + name] = state.pop(f"{prefix}{holder}.{name}")
 
 
-class QkvProjection(torch.nn.Module):
+class QkvProjection(_modules.ProjectionSettings, torch.nn.Module):
     """`qkv.project` with its weights, from a layer's input to the q, k and v that attention takes.
 
     The product's weights are in `.linear`, an `nn.Linear`. If that is wrapped, hooked or quantised, it is called, and
@@ -51,12 +50,6 @@ class QkvProjection(torch.nn.Module):
     """
 
     __module__ = "torch_rope.nn"  # for pickles
-
-    # For a module that was stored without them.
-    head_dim: int | None = None
-    v_dim: int | None = None
-    gate: str | None = None
-    k_is_v = values = is_norm_bare = False
 
     weight, bias, q_weight, k_weight = map(_held, _HOLDERS)
 
@@ -85,14 +78,9 @@ class QkvProjection(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if spec is not None:
-            rotate_rules.check_module_spec(spec)
-        self.spec, self.heads, self.kv_heads, self.order = spec, heads, kv_heads, order
-        self.head_dim, self.v_dim, self.gate, self.k_is_v = qkv_rules.module_width(spec, head_dim), v_dim, gate, k_is_v
+        sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
         norm = qkv_rules.module_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
-        self.eps, self.zero_centered, self.across_heads = norm.eps, norm.zero_centered, norm.across_heads
-        self.values, self.is_norm_bare = norm.values, not gains
-        self.layout = choice("layout", layout, _layouts.LAYOUTS)
+        self._configure(spec, sizes, norm, gains, layout)
         self.backend = choice("backend", backend, backends.BACKENDS)
         shape, gain_shapes = qkv_rules.module_shapes(features, self)
 
@@ -114,15 +102,15 @@ class QkvProjection(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _HOLDERS:
             super().__setattr__(name, value)
-        elif name in (parameters := getattr(self, _HOLDERS[name])._parameters):
+        elif name in (parameters := compat.own_parameters(getattr(self, _HOLDERS[name]))):
             parameters[name] = value  # `functional_call` assigns plain tensors.
         else:
             raise AttributeError(f"{name} is not a parameter of .linear as it is now wrapped; assign to it there")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "linear" not in self._modules:  # Format versions 1 and 2 held the parameters themselves.
-            self._hold(*[self._parameters.pop(name, self.__dict__.pop(name, None)) for name in _HOLDERS])
+        if not hasattr(self, "linear"):  # Format versions 1 and 2 held the parameters themselves.
+            self._hold(*[compat.own_parameters(self).pop(name, vars(self).pop(name, None)) for name in _HOLDERS])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, holder in _HOLDERS.items():

@@ -1,15 +1,15 @@
 """The rules of manifold-constrained hyper-connections."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shared_specs import _checks, _layouts, _mhc
+from shared_specs import _checks, _mhc
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
-from shared_specs._values import integer
 
 MAX_STREAMS, MAX_ITERATIONS = 8, 64  # in the kernels
-INITIAL_ALPHA = 0.01
 _GROUPS = 8
+_OPTIONAL = ("gain", "branch_bias")
 _NAMES = {"branch_bias": "bias", "layer": "the result of layer"}
 
 
@@ -53,24 +53,20 @@ def obstacle(streams: int, iterations: int = 0) -> Obstacle | None:
     return None
 
 
-def labels(tokens: int, *others: int) -> list[str]:
-    """For arrays with `tokens` dimensions that a mesh may split, and then each count of others."""
-    return [_layouts.leading_labels(tokens + 1)[:-1] + "." * count for count in others]
-
-
 def check_logits(logits: Any) -> None:
     _checks.check_float("logits", logits)
     if logits.ndim < 2 or logits.shape[-1] != logits.shape[-2] or logits.shape[-1] < 1:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, but Sinkhorn needs square matrices: [..., n, n]")
 
 
-def by_name(**named: Any) -> dict[str, Any]:
-    """`check`'s arrays, under the names that the caller knows."""
-    return {_NAMES.get(role, role): array for role, array in named.items()}
+def check_streams(check_arrays: Callable[..., None], x: Any, subject: str = "x", **named: Any) -> None:
+    """`named` holds the other arrays of a call. `bias` is that of the logits, and `branch_bias` that of `combine`.
 
-
-def check(x: Any, subject: str = "x", **named: Any) -> None:
-    """`named` holds the other arrays of a call. `bias` is that of the logits, and `branch_bias` that of `combine`."""
+    Args:
+        check_arrays: Refuses, by name, what is not an array of the framework.
+    """
+    named = {role: array for role, array in named.items() if array is not None or role not in _OPTIONAL}
+    check_arrays(**{subject: x}, **{_NAMES.get(role, role): array for role, array in named.items()})
     _checks.check_float(subject, x)
     if x.ndim < 2 or x.shape[-1] < 1 or x.shape[-2] < 1:
         raise ValueError(
@@ -99,13 +95,8 @@ def check(x: Any, subject: str = "x", **named: Any) -> None:
             )
 
 
-def given(**named: Any) -> dict[str, Any]:
-    """Without the optional arrays that are None."""
-    return {role: array for role, array in named.items() if array is not None or role not in ("gain", "branch_bias")}
-
-
-def carried(carry: Any, spec: MhcSpec | None = None) -> dict[str, Any]:
-    """A carry's arrays, under the names that the caller knows. It must be of the kind that `spec` makes."""
+def check_carry(check_arrays: Callable[..., None], carry: Any, spec: MhcSpec | None, **named: Any) -> None:
+    """With the other arrays of its call. It must be of the kind that `spec` makes."""
     if not isinstance(carry, (_mhc.Carry, _mhc.ShiftedCarry)):
         raise TypeError(
             f"carry must come from mhc.enter or mhc.advance, got {type(carry).__name__}. "
@@ -116,13 +107,8 @@ def carried(carry: Any, spec: MhcSpec | None = None) -> dict[str, Any]:
             f"the carry was made with shifted={not spec.shifted}, but spec has shifted={spec.shifted}; "
             "give all layers of a chain the same"
         )
-    return {f"carry.{name}": array for name, array in zip(carry._fields, carry, strict=True)}
-
-
-def check_carry(carry: Any, **named: Any) -> None:
-    """With the other arrays of its call."""
-    mappings = carried(carry)
-    check(mappings.pop("carry.streams"), "carry.streams", **mappings, **named)
+    mappings = {"carry.h_pre": carry.h_pre, "carry.h_post": carry.h_post, "carry.h_res": carry.h_res}
+    check_streams(check_arrays, carry.streams, "carry.streams", **mappings, **named)
     wanted = ["float64"] if _checks.dtype_name(carry.streams) == "float64" else ["float32", "float64"]
     for name, mapping in mappings.items():
         if _checks.dtype_name(mapping) not in wanted:
@@ -141,21 +127,6 @@ def check_block(layer: Any, spec: MhcSpec) -> None:
         )
 
 
-def check_stack(blocks: Any, kind: type, gather: bool) -> None:
-    if not blocks or not all(isinstance(block, kind) for block in blocks):
-        raise TypeError(f"blocks must be one or more {kind.__name__} modules")
-    if len({(block.spec.shifted, tuple(block.weight.shape)) for block in blocks}) > 1:
-        raise ValueError("the blocks of a stack must agree in streams, width and shifted")
-    if gather and not blocks[0].spec.shifted:
-        raise ValueError("gather=True needs blocks with shifted=True, whose last h_pre is left over")
-
-
 def check_layer(layer: Any) -> None:
     if not callable(layer):
         raise TypeError(f"layer must be callable, got {type(layer).__name__}")
-
-
-def parameter_shapes(streams: Any, width: Any) -> tuple[tuple[int, int], tuple[int]]:
-    """Of a module's weight and bias."""
-    count = logit_count(integer("streams", streams, least=1))
-    return (count, streams * integer("width", width, least=1)), (count,)

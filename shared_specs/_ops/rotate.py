@@ -31,12 +31,6 @@ def rotary_dim(spec: RopeSpec | Tables | None) -> int:
     return 0 if spec is None else spec.rotary_dim
 
 
-def check_module_spec(spec: RopeSpec) -> None:
-    if isinstance(spec, Tables):
-        raise TypeError("a module keeps no tables, so spec must be a RopeSpec; pass Tables to apply or qkv.project")
-    rotation_key(spec, inverse=False)
-
-
 def check_alike(members: Mapping[str, Any], layout: str, advice: str = "") -> None:
     """Arrays of heads, which must all hold the same tokens."""
     choice("layout", layout, LAYOUTS)

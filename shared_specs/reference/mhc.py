@@ -25,8 +25,7 @@ __all__ = [
 
 
 def _checked(x: Any, **named: Any) -> list[Any]:
-    _checks.check_ndarrays(x=x, **named)
-    mhc_rules.check(x, **named)
+    mhc_rules.check_streams(_checks.check_ndarrays, x, **named)
     return [array.astype(np.float64) for array in (x, *named.values())]
 
 
@@ -93,8 +92,7 @@ def enter(
 
 def leave(carry: AnyCarry, branch: Any) -> Any:
     """The streams after the layer whose output is `branch`."""
-    _checks.check_ndarrays(**mhc_rules.carried(carry), branch=branch)
-    mhc_rules.check_carry(carry, branch=branch)
+    mhc_rules.check_carry(_checks.check_ndarrays, carry, None, branch=branch)
     return combine(carry.streams, branch, carry.h_post, carry.h_res)
 
 
@@ -111,7 +109,7 @@ def advance(
 ) -> tuple[Any, AnyCarry]:
     """`leave` and then `enter`. If the spec is shifted, the `h_pre` that is carried gathers the layer's input."""
     _mhc.key(spec)
-    mhc_rules.carried(carry, spec)
+    mhc_rules.check_carry(_checks.check_ndarrays, carry, spec)
     _, after = enter(leave(carry, branch), weight, alpha, bias, spec)
     return _input(after.streams, (carry if spec.shifted else after).h_pre, gain, eps), after
 

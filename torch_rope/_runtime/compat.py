@@ -172,6 +172,11 @@ def is_hooked(module: Any) -> bool:
         return True
 
 
+def own_parameters(module: Any) -> dict[str, Any]:
+    """The table itself. Unlike `setattr`, it takes a plain tensor."""
+    return module._parameters
+
+
 def base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     found = getattr(tensor, "_base", None)

@@ -1,5 +1,6 @@
 """mHC around whole layers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 from jax_rope._ops.mhc.api.steps import check_streams, run
 from jax_rope._ops.mhc.op.block import Close, Open
 from jax_rope._ops.mhc.op.mixing import Combine, Streams
-from jax_rope._ops.mhc.op.seam import Enter, Seam
+from jax_rope._ops.mhc.op.seam import Enter
 from jax_rope._runtime import arguments, dispatch, sharding
 from shared_specs import _mhc
 from shared_specs._mhc import AnyCarry, MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import Seam
 from shared_specs._values import normal
 
 for _kind in (_mhc.Carry, _mhc.ShiftedCarry):
@@ -21,9 +23,7 @@ for _kind in (_mhc.Carry, _mhc.ShiftedCarry):
 
 
 def _check_carry(backend: str, carry: AnyCarry, spec: MhcSpec | None, **named: Any) -> None:
-    named = mhc_rules.given(**named)
-    arguments.check_arrays(backend, **mhc_rules.carried(carry, spec), **named)
-    mhc_rules.check_carry(carry, **named)
+    mhc_rules.check_carry(functools.partial(arguments.check_arrays, backend), carry, spec, **named)
 
 
 def _across(given: Seam, spec: MhcSpec, eps: float, backend: str) -> tuple[jax.Array, AnyCarry]:

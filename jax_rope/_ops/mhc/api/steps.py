@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rope._ops.mhc.op.coefficients import Logits, Project, Sinkhorn, Unprojected, mappings
+from jax_rope._ops.mhc.op.coefficients import Project, Sinkhorn, mappings
 from jax_rope._ops.mhc.op.mixing import Aggregate, Combine, Streams
 from jax_rope._runtime import arguments, dispatch
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import Logits, Projected
 from shared_specs._values import flag
 
 
@@ -24,9 +25,7 @@ _mappings = jax.jit(mappings, static_argnums=(3, 4, 5), static_argnames="raw")
 
 
 def check_streams(backend: str, x: Any, **named: Any) -> None:
-    named = mhc_rules.given(**named)
-    arguments.check_arrays(backend, x=x, **mhc_rules.by_name(**named))
-    mhc_rules.check(x, **named)
+    mhc_rules.check_streams(functools.partial(arguments.check_arrays, backend), x, **named)
 
 
 @arguments.unwrapping
@@ -60,7 +59,7 @@ def coefficients(
     """
     check_streams(backend, x, weight=weight, alpha=alpha, bias=bias)
     _mhc.key(spec)
-    statistics = run(Project(), Unprojected(x, weight), backend)
+    statistics = run(Project(), Projected(x, weight), backend)
     return _mappings(statistics, alpha, bias, x.shape[-2], spec, backend, raw=flag("raw", raw))
 
 

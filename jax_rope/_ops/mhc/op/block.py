@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import jax
 
-from jax_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
+from jax_rope._ops.mhc.op.gradient import project_backward
 from jax_rope._ops.mhc.op.mixing import Pass, Streams
-from jax_rope._ops.mhc.op.seam import Enter, Entered, Seam
+from jax_rope._ops.mhc.op.seam import Enter, Entered
 from jax_rope._runtime import backends, dispatch
 from jax_rope._runtime.op import Gradients
+from shared_specs._ops.mhc_operands import ProjectionGradient, Seam
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,20 @@ A token's statistics are its projection, and then its mean square.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_rope._device.reduce import widened
-from jax_rope._ops.mhc.op.gradient import EXACT, ProjectionGradient, project_backward
+from jax_rope._ops.mhc.op.gradient import EXACT, project_backward
+from jax_rope._ops.mhc.op.mixing import OnStreams
 from jax_rope._runtime import dispatch, sharding
 from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import Logits, Projected, ProjectionGradient, label
 
 
 @jax.custom_jvp
@@ -25,15 +27,6 @@ def _divided(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 _divided.defjvp(lambda ab, tangents: (out := _divided(*ab), (tangents[0] - out * tangents[1]) / ab[1]))
-
-
-class Logits(NamedTuple):
-    logits: jax.Array
-
-
-class _LogitsWithGradient(NamedTuple):
-    logits: jax.Array
-    grad: jax.Array
 
 
 @dataclass(frozen=True)
@@ -65,13 +58,11 @@ class Sinkhorn(Op):
         return mhc_rules.obstacle(given.logits.shape[-1], self.spec.iterations)
 
     def labels(self, given: Any) -> Labels:
-        (dims,) = mhc_rules.labels(given.logits.ndim - 2, 2)
+        dims = label("logits", given.logits.ndim - 2)
         return dict.fromkeys(given._fields, dims), dims
 
     def backward(self, saved: Logits, results: None, grads: jax.Array, backend: str) -> Gradients:
-        return {
-            "logits": dispatch.bind(_SinkhornBackward(self.spec), _LogitsWithGradient(saved.logits, grads), backend)
-        }
+        return {"logits": dispatch.bind(_SinkhornBackward(self.spec), Logits(saved.logits, grads), backend)}
 
 
 class _SinkhornBackward(Sinkhorn):
@@ -84,33 +75,24 @@ class _SinkhornBackward(Sinkhorn):
         return sinkhorn.Kernels(given.logits.shape[-1], self.spec, interpret).backward(given.logits, given.grad)
 
 
-class Unprojected(NamedTuple):
-    x: jax.Array
-    weight: jax.Array
-
-
 @dataclass(frozen=True)
-class Project(Op):
+class Project(OnStreams):
     saves = ("x", "weight")
 
-    def portable(self, given: Unprojected) -> jax.Array:
+    def portable(self, given: Projected) -> jax.Array:
         flat = widened(jax.lax.collapse(given.x, given.x.ndim - 2))
         projection = jnp.einsum("...k,qk->...q", flat, given.weight.astype(flat.dtype), precision=EXACT)
         return jnp.concatenate([projection, jnp.square(flat).mean(-1, keepdims=True)], -1)
 
-    def kernel(self, given: Unprojected, interpret: bool) -> jax.Array:
+    def kernel(self, given: Projected, interpret: bool) -> jax.Array:
         from jax_rope._ops.mhc.kernel import project
 
         return project.forward(given.x, given.weight, None, interpret)[0]
 
-    def obstacle(self, given: Any) -> Obstacle | None:
-        return mhc_rules.obstacle(given.x.shape[-2])
+    def results(self, given: Projected) -> str:
+        return "statistics"
 
-    def labels(self, given: Unprojected) -> Labels:
-        streams, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
-        return {"x": streams, "weight": ".."}, line
-
-    def backward(self, saved: Unprojected, results: None, grads: jax.Array, backend: str) -> Gradients:
+    def backward(self, saved: Projected, results: None, grads: jax.Array, backend: str) -> Gradients:
         return project_backward(ProjectionGradient(*saved, grads), backend)
 
 

@@ -1,46 +1,23 @@
 """The pass that ends a backward pass, and writes the streams' whole gradient."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_rope._device.mma import bfloat16_parts
 from jax_rope._device.reduce import widened
-from jax_rope._ops.mhc.op.mixing import Pass, Streams
+from jax_rope._ops.mhc.op.mixing import OnStreams, Pass, Streams
 from jax_rope._runtime import dispatch
-from jax_rope._runtime.op import Gradients, Labels, Op
-from shared_specs._backends import Obstacle
-from shared_specs._ops import mhc as mhc_rules
+from jax_rope._runtime.op import Gradients
+from shared_specs._ops.mhc_operands import ProjectionGradient
 
 EXACT = jax.lax.Precision.HIGHEST
-_MATRICES = ("x", "mixed", "h_res", "earlier", "earlier_res")  # They have two dimensions after the tokens.
-
-
-class ProjectionGradient(NamedTuple):
-    """All that reaches the streams `x`. The groups after the first are optional, and the last two need the second."""
-
-    x: jax.Array
-    weight: jax.Array
-    grad: jax.Array  # of the statistics
-
-    mixed: Any = None  # the gradient of the streams that `h_res` made, or without that of `x` itself
-    line: Any = None  # the gradient of the layer's input
-    h_pre: Any = None
-    h_res: Any = None
-
-    gain: Any = None  # With it, the gathered streams' gradient is `scale * gain * line - slope * gathered`.
-    factors: Any = None  # `scale` and `slope`
-
-    earlier: Any = None  # What `x` was mixed from. The gradient then goes on to these four.
-    earlier_res: Any = None
-    earlier_post: Any = None
-    branch: Any = None
 
 
 @dataclass(frozen=True)
-class _ProjectBackward(Op):
+class _ProjectBackward(OnStreams):
     """Gives the gradients by the names of a `Seam`, but for the weight's."""
 
     def portable(self, given: ProjectionGradient) -> Gradients:
@@ -69,18 +46,10 @@ class _ProjectBackward(Op):
 
         return project_backward.run(given, interpret)
 
-    def obstacle(self, given: ProjectionGradient) -> Obstacle | None:
-        return mhc_rules.obstacle(given.x.shape[-2])
-
-    def labels(self, given: ProjectionGradient) -> Labels:
-        matrix, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
-        operands = {name: matrix if name in _MATRICES else line for name in given._fields}
-        results = {"x": matrix}
-        if given.gain is not None:
-            results["gain"] = "."
-        if given.branch is not None:
-            results |= {"h_res": matrix, "h_post": line, "branch": line}
-        return operands | {"weight": "..", "gain": "."}, results
+    def results(self, given: ProjectionGradient) -> dict[str, str]:
+        names = ["x"] if given.gain is None else ["x", "gain"]
+        names += [] if given.branch is None else ["h_res", "h_post", "branch"]
+        return {name: name for name in names}
 
 
 def project_backward(given: ProjectionGradient, backend: str) -> Gradients:

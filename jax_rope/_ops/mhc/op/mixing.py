@@ -11,9 +11,24 @@ from jax_rope._runtime import dispatch
 from jax_rope._runtime.op import Gradients, Labels, Op
 from shared_specs._backends import Obstacle
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import label
 
 _Named = dict[str, jax.Array]
-_RANKS = {"x": 2, "other": 2, "matrix": 2, "mixed": 2, "other_dots": 2}  # after the tokens. The others have 1.
+
+
+class OnStreams(Op):
+    """Its first operand is the streams, `x`."""
+
+    def results(self, given: Any) -> Any:
+        """A tree like the results, of their names."""
+        raise NotImplementedError
+
+    def obstacle(self, given: Any) -> Obstacle | None:
+        return mhc_rules.obstacle(given.x.shape[-2])
+
+    def labels(self, given: Any) -> Labels:
+        names = {name: name for name in given._fields}, self.results(given)
+        return jax.tree.map(lambda name: label(name, given.x.ndim - 2), names)
 
 
 class Streams(NamedTuple):
@@ -33,7 +48,7 @@ class Streams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass(Op):
+class Pass(OnStreams):
     """One pass over the streams `x`. It makes a dict of the results that `wanted` names:
 
         mixed[i] = sum_j matrix[j, i] x[j] + spread[i] (line + bias)      other_dots[j, i] = <x[j], other[i]>
@@ -79,18 +94,11 @@ class Pass(Op):
         from jax_rope._ops.mhc.kernel import streams
 
         types = jax.eval_shape(self.portable, given)
-        return streams.run(
-            given.present(), {name: types[name] for name in self.wanted.split()}, self.flipped, interpret
-        )
+        wanted = {name: types[name] for name in self.wanted.split()}
+        return streams.run(given.present(), wanted, self.flipped, interpret)
 
-    def obstacle(self, given: Streams) -> Obstacle | None:
-        return mhc_rules.obstacle(given.x.shape[-2])
-
-    def labels(self, given: Streams) -> Labels:
-        def label(name: str) -> str:
-            return "." if name in ("bias", "gain") else mhc_rules.labels(given.x.ndim - 2, _RANKS.get(name, 1))[0]
-
-        return {name: label(name) for name in given.present()}, {name: label(name) for name in self.wanted.split()}
+    def results(self, given: Streams) -> dict[str, str]:
+        return {name: name for name in self.wanted.split()}
 
 
 @dataclass(frozen=True)

@@ -8,26 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_rope._device.reduce import widened
-from jax_rope._ops.mhc.op.coefficients import Logits, Project, Sinkhorn, Unprojected, before_sinkhorn, mappings
-from jax_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
-from jax_rope._ops.mhc.op.mixing import Pass, Streams
+from jax_rope._ops.mhc.op.coefficients import Project, Sinkhorn, before_sinkhorn, mappings
+from jax_rope._ops.mhc.op.gradient import project_backward
+from jax_rope._ops.mhc.op.mixing import OnStreams, Pass, Streams
 from jax_rope._runtime import dispatch
-from jax_rope._runtime.op import Gradients, Labels, Op
+from jax_rope._runtime.op import Gradients
 from shared_specs._backends import Obstacle
 from shared_specs._mhc import MhcSpec
-from shared_specs._ops import mhc as mhc_rules
-
-
-class Seam(NamedTuple):
-    x: jax.Array
-    weight: jax.Array
-    alpha: jax.Array
-    bias: jax.Array
-    gain: Any = None
-    gather: Any = None  # in place of `h_pre`
-    h_res: Any = None  # With the last three, `x` is mixed first.
-    h_post: Any = None
-    branch: Any = None
+from shared_specs._ops.mhc_operands import Logits, Projected, ProjectionGradient, Seam
 
 
 class Entered(NamedTuple):
@@ -48,25 +36,21 @@ class _Unmixed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _MixAndProject(Op):
+class _MixAndProject(OnStreams):
     """Gives the statistics of the mixed streams, and those streams."""
 
     def portable(self, given: _Unmixed) -> tuple[jax.Array, jax.Array]:
         terms = Streams(given.x, matrix=given.matrix, spread=given.spread, line=given.line)
         mixed = Pass("mixed").portable(terms)["mixed"]
-        return Project().portable(Unprojected(mixed, given.weight)), mixed
+        return Project().portable(Projected(mixed, given.weight)), mixed
 
     def kernel(self, given: _Unmixed, interpret: bool) -> Any:
         from jax_rope._ops.mhc.kernel import project
 
         return project.forward(given.x, given.weight, given, interpret)
 
-    def obstacle(self, given: _Unmixed) -> Obstacle | None:
-        return mhc_rules.obstacle(given.x.shape[-2])
-
-    def labels(self, given: _Unmixed) -> Labels:
-        matrix, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
-        return {"x": matrix, "weight": "..", "matrix": matrix, "spread": line, "line": line}, (line, matrix)
+    def results(self, given: _Unmixed) -> tuple[str, str]:
+        return "statistics", "mixed"
 
 
 class Ungathered(NamedTuple):
@@ -77,7 +61,7 @@ class Ungathered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Gather(Op):
+class _Gather(OnStreams):
     """Gives the layer's input, and Sinkhorn's matrix."""
 
     spec: MhcSpec
@@ -98,13 +82,12 @@ class _Gather(Op):
     def obstacle(self, given: Ungathered) -> Obstacle | None:
         return Sinkhorn(self.spec).obstacle(given)
 
-    def labels(self, given: Ungathered) -> Labels:
-        matrix, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
-        return {"x": matrix, "gather": line, "gain": ".", "logits": matrix}, (line, matrix)
+    def results(self, given: Ungathered) -> tuple[str, str]:
+        return "line", "matrix"
 
 
 @dataclass(frozen=True)
-class Enter(Op):
+class Enter(OnStreams):
     spec: MhcSpec
     eps: float
 
@@ -113,7 +96,7 @@ class Enter(Op):
     def composed(self, given: Seam, backend: str) -> Entered:
         x = given.x
         if given.branch is None:
-            statistics = dispatch.bind(Project(), Unprojected(x, given.weight), backend)
+            statistics = dispatch.bind(Project(), Projected(x, given.weight), backend)
         else:
             unmixed = _Unmixed(x, given.weight, given.h_res, given.h_post, given.branch)
             statistics, x = dispatch.bind(_MixAndProject(), unmixed, backend)
@@ -122,33 +105,18 @@ class Enter(Op):
         line, matrix = dispatch.bind(_Gather(self.spec, self.eps), terms, backend)
         return Entered(line, x, h_pre, h_post, matrix if self.spec.transposed else matrix.mT, statistics)
 
-    def labels(self, given: Seam) -> Labels:
-        matrix, line = mhc_rules.labels(given.x.ndim - 2, 2, 1)
-        operands = Seam(matrix, "..", ".", ".", ".", line, matrix, line, line)  # type: ignore[arg-type]
-        return operands._asdict(), Entered(line, matrix, line, line, matrix, line)
+    def results(self, given: Seam) -> Entered:
+        return Entered(*Entered._fields)
 
     def backward(self, saved: Seam, results: Entered, grads: Entered, backend: str) -> Gradients:
         gather = results.h_pre if saved.gather is None else saved.gather
         gather_grad, factors = self._gather_backward(results.streams, gather, saved.gain, grads.line, backend)
         pre_grad = grads.h_pre + gather_grad if saved.gather is None else grads.h_pre
-        statistics, alpha, bias = self.mappings_backward(
-            saved, results.statistics, (pre_grad, grads.h_post, grads.h_res), backend
-        )
-        terms = ProjectionGradient(
-            results.streams,
-            saved.weight,
-            statistics,
-            mixed=grads.streams,
-            line=grads.line,
-            h_pre=gather,
-            gain=saved.gain,
-            factors=factors,
-        )
-        if saved.branch is not None:
-            terms = terms._replace(
-                earlier=saved.x, earlier_res=saved.h_res, earlier_post=saved.h_post, branch=saved.branch
-            )
-        found = {**project_backward(terms, backend), "alpha": alpha, "bias": bias, "gather": gather_grad}
+        mapping_grads = pre_grad, grads.h_post, grads.h_res
+        statistics, alpha, bias = self.mappings_backward(saved, results.statistics, mapping_grads, backend)
+        terms = ProjectionGradient(results.streams, saved.weight, statistics, grads.streams, grads.line, gather)
+        found = project_backward(terms.across(saved, factors), backend)
+        found |= {"alpha": alpha, "bias": bias, "gather": gather_grad}
         return {name: found[name].astype(array.dtype) for name, array in saved._asdict().items() if array is not None}
 
     def mappings_backward(self, saved: Seam, statistics: jax.Array, grads: Any, backend: str) -> Any:

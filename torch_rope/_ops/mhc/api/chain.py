@@ -1,29 +1,23 @@
 """mHC around whole layers."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from shared_specs import _mhc
 from shared_specs._mhc import AnyCarry, MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import Seam
 from shared_specs._values import normal
 from torch_rope._ops.mhc.api.steps import checked_streams
 from torch_rope._ops.mhc.op.block import Close, Closing, Open
 from torch_rope._ops.mhc.op.mixing import Combine, Mixed
-from torch_rope._ops.mhc.op.seam import Advance, Enter, Seam
+from torch_rope._ops.mhc.op.seam import Advance, Enter
 from torch_rope._runtime import arguments, backends, compat, entry
 from torch_rope._runtime.repeats import note_unused, repeatable
 
 for _kind in (_mhc.Carry, _mhc.ShiftedCarry):
     compat.name_for_export(_kind, f"rope_kernels.{_kind.__name__}")
-
-
-def _check_carry(carry: AnyCarry, spec: MhcSpec | None, **named: Any) -> None:
-    named = mhc_rules.given(**named)
-    arguments.check_tensors(**mhc_rules.carried(carry, spec), **named)
-    mhc_rules.check_carry(carry, **named)
 
 
 def _across(kind: type[Enter], given: Seam, spec: MhcSpec, eps: float, backend: str) -> tuple[torch.Tensor, AnyCarry]:
@@ -79,7 +73,8 @@ def advance(
         weight, alpha, bias, gain: Those of the next layer.
     """
     _mhc.key(spec)
-    _check_carry(carry, spec, branch=branch, weight=weight, alpha=alpha, bias=bias, gain=gain)
+    parameters = {"weight": weight, "alpha": alpha, "bias": bias, "gain": gain}
+    mhc_rules.check_carry(arguments.check_tensors, carry, spec, branch=branch, **parameters)
     gather = carry.h_pre if spec.shifted else None
     if gather is None:
         note_unused(carry.h_pre)
@@ -90,7 +85,7 @@ def advance(
 @repeatable
 def leave(carry: AnyCarry, branch: torch.Tensor, *, backend: str = "auto") -> torch.Tensor:
     """The streams after the layer whose output is `branch`."""
-    _check_carry(carry, None, branch=branch)
+    mhc_rules.check_carry(arguments.check_tensors, carry, None, branch=branch)
     note_unused(carry.h_pre)
     return entry.run(Combine(), Mixed(carry.streams, carry.h_res, carry.h_post, branch), backend)[0]
 

@@ -7,16 +7,9 @@ import torch
 from shared_specs import _mhc
 from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import Logits, Projected
 from shared_specs._values import flag
-from torch_rope._ops.mhc.op.coefficients import (
-    Logits,
-    Mappings,
-    Project,
-    Projected,
-    Sinkhorn,
-    Statistics,
-    root_mean_square,
-)
+from torch_rope._ops.mhc.op.coefficients import Mappings, Project, Sinkhorn, Statistics, root_mean_square
 from torch_rope._ops.mhc.op.mixing import Aggregate, Combine, Gathered, Mixed
 from torch_rope._runtime import arguments, compat, entry
 from torch_rope._runtime.repeats import repeatable
@@ -24,9 +17,7 @@ from torch_rope._runtime.repeats import repeatable
 
 def checked_streams(x: torch.Tensor, **named: Any) -> int:
     """Checks a call's tensors, and returns the number of streams."""
-    named = mhc_rules.given(**named)
-    arguments.check_tensors(x=x, **mhc_rules.by_name(**named))
-    mhc_rules.check(x, **named)
+    mhc_rules.check_streams(arguments.check_tensors, x, **named)
     return int(compat.constant(x.shape[-2]))
 
 
@@ -57,9 +48,8 @@ def coefficients(
         bias: `[n * n + 2 * n]`.
         raw: Leaves `h_res` as its logits, before `sinkhorn`, and adds each token's root mean square, as `[..., 1]`.
     """
-    op = Mappings(
-        _mhc.key(spec), checked_streams(x, weight=weight, alpha=alpha, bias=bias), normalises=not flag("raw", raw)
-    )
+    streams = checked_streams(x, weight=weight, alpha=alpha, bias=bias)
+    op = Mappings(_mhc.key(spec), streams, normalises=not flag("raw", raw))
     (statistics,) = entry.run(Project(), Projected(x, weight), backend)
     mappings = tuple(entry.run(op, Statistics(statistics, alpha, bias), backend))
     return (*mappings, root_mean_square(statistics)) if raw else mappings

@@ -7,14 +7,14 @@ import torch
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops.mhc_operands import label
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Given, Labels, flatten, with_tensors
 
 
-def labels(tokens: int, *results: int, **operands: int) -> Labels:
-    """For tensors that have `tokens` dimensions of tokens, and then so many others."""
-    dims = dict(zip(operands, mhc_rules.labels(tokens, *operands.values()), strict=True))
-    return dims, mhc_rules.labels(tokens, *results)
+def labels(given: Any, tokens: int, *results: str) -> Labels:
+    """For tensors that have `tokens` dimensions of tokens, and results of these names."""
+    return {name: label(name, tokens) for name in given._fields}, [label(name, tokens) for name in results]
 
 
 def obstacle(given: Any, streams: int, key: str | None = None) -> Obstacle | None:

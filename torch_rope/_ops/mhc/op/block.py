@@ -5,16 +5,17 @@ that take no memory, through which their gradient comes back. So one kernel can 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from shared_specs._backends import Obstacle
+from shared_specs._ops.mhc_operands import ProjectionGradient, Seam
 from torch_rope._ops.anchor import op as anchor
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
-from torch_rope._ops.mhc.op.mixing import Combine, Mixed, one_pass, weighted
-from torch_rope._ops.mhc.op.seam import Enter, Seam
+from torch_rope._ops.mhc.op.gradient import project_backward
+from torch_rope._ops.mhc.op.mixing import Combine, Mixed, OnePass, Pass, one_pass, weighted
+from torch_rope._ops.mhc.op.seam import Enter
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 
@@ -32,7 +33,7 @@ class Open(Op[Seam]):
         return Enter(self.key, self.streams, eps=0.0)
 
     def labels(self, given: Seam) -> Labels:
-        return base.labels(given.x.ndim - 2, 1, 1, 2, 2, 1, 1, x=2)
+        return base.labels(given, given.x.ndim - 2, "line", "h_post", "anchor", "h_res", "h_pre", "statistics")
 
     def portable(self, given: Seam) -> Tensors:
         line, h_pre, h_post, h_res, statistics, _ = self._enter.portable(given)
@@ -76,23 +77,17 @@ class Closing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Close(Op[Closing]):
+class Close(OnePass):
     name, takes, saves = "mhc_close", Closing, ("h_post", "branch")
 
     def labels(self, given: Closing) -> Labels:
-        return base.labels(given.x.ndim - 2, 2, anchor=2, x=2, h_res=2, h_post=1, branch=1)
+        return base.labels(given, given.x.ndim - 2, "mixed")
 
     def portable(self, given: Closing) -> Tensors:
         return [Combine().portable(given.mixed)[0] + given.anchor]
 
-    def obstacle(self, given: Closing) -> Obstacle | None:
-        return Combine().obstacle(given.mixed)
-
-    def outputs(self, given: Closing) -> list[torch.Tensor]:
-        return Combine().outputs(given.mixed)
-
-    def kernel(self, plan: Plan, given: Closing, outs: Tensors) -> None:
-        Combine().kernel(plan, given.mixed, outs)
+    def as_pass(self, given: Closing) -> tuple[Pass, Any]:
+        return Combine().as_pass(given.mixed)
 
     def backward(self, back: Backward[Closing]) -> Gradients:
         grad = back.grads[0].contiguous()

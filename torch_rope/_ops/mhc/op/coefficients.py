@@ -10,25 +10,23 @@ import torch
 
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
+from shared_specs._ops.mhc_operands import Logits, Projected, ProjectionGradient
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.mhc.op.gradient import ProjectionGradient, project_backward
+from torch_rope._ops.mhc.op.gradient import project_backward
 from torch_rope._runtime import operators
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, flatten
 
 
-class Logits(NamedTuple):
-    logits: torch.Tensor
-    grad: torch.Tensor | None = None  # With a gradient, the op is its own backward pass.
-
-
 @dataclass(frozen=True)
 class Sinkhorn(Op[Logits]):
+    """Given a gradient, it is its own backward pass."""
+
     name, takes = "mhc_sinkhorn", Logits
     key: str
 
     def labels(self, given: Logits) -> Labels:
-        return base.labels(given.logits.ndim - 2, 2, logits=2)
+        return base.labels(given, given.logits.ndim - 2, "matrix")
 
     def portable(self, given: Logits) -> Tensors:
         spec = _mhc.decode(self.key)
@@ -52,17 +50,12 @@ class Sinkhorn(Op[Logits]):
         return {"logits": operators.kernel(self, Logits(back.saved.logits, *back.grads))}
 
 
-class Projected(NamedTuple):
-    x: torch.Tensor
-    weight: torch.Tensor
-
-
 @dataclass(frozen=True)
 class Project(Op[Projected]):
     name, takes = "mhc_project", Projected
 
     def labels(self, given: Projected) -> Labels:
-        return base.labels(given.x.ndim - 2, 1, x=2)
+        return base.labels(given, given.x.ndim - 2, "statistics")
 
     def portable(self, given: Projected) -> Tensors:
         x, weight = base.widened(given.x.flatten(-2), given.weight)
@@ -108,7 +101,7 @@ class Mappings(Op[Statistics]):
     normalises: bool = True
 
     def labels(self, given: Statistics) -> Labels:
-        return base.labels(given.statistics.ndim - 1, 1, 1, 2, statistics=1)
+        return base.labels(given, given.statistics.ndim - 1, "h_pre", "h_post", "h_res")
 
     def portable(self, given: Statistics) -> Tensors:
         (statistics, alpha, bias), spec, n = base.widened(*flatten(given)), _mhc.decode(self.key), self.streams

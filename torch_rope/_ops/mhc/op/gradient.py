@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shared_specs._ops.mhc_operands import ProjectionGradient
 from torch_rope._ops.mhc.op import base
 from torch_rope._runtime import operators
 from torch_rope._runtime.launch import Plan
@@ -35,27 +36,6 @@ class NormBackward(Op[NormGradient]):
         from torch_rope._ops.mhc.kernel import gather
 
         gather.norm_backward(plan, base.dense(plan, given), outs, self.eps)
-
-
-class ProjectionGradient(NamedTuple):
-    """All that reaches the streams `x`. The groups after the first are optional, and the last two need the second."""
-
-    x: torch.Tensor
-    weight: torch.Tensor
-    grad: torch.Tensor  # of the statistics
-
-    mixed: torch.Tensor | None = None  # the gradient of the streams that `h_res` made, or without that of `x` itself
-    line: torch.Tensor | None = None  # the gradient of the layer's input
-    h_pre: torch.Tensor | None = None
-    h_res: torch.Tensor | None = None
-
-    gain: torch.Tensor | None = None  # if that input was normalised
-    factors: torch.Tensor | None = None
-
-    earlier: torch.Tensor | None = None  # What `x` was mixed from. The gradient then goes on to these four.
-    earlier_res: torch.Tensor | None = None
-    earlier_post: torch.Tensor | None = None
-    branch: torch.Tensor | None = None
 
 
 class Found(NamedTuple):

@@ -72,19 +72,21 @@ def weighted(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.add, terms)
 
 
-class _OnePass(Op[Any]):
-    def _pass(self, given: Any) -> tuple[Pass, _Terms]:
+class OnePass(Op[Any]):
+    """An op whose kernel is that of a `Pass`."""
+
+    def as_pass(self, given: Any) -> tuple[Pass, _Terms]:
         raise NotImplementedError
 
     def obstacle(self, given: Any) -> Obstacle | None:
         return base.obstacle(given, given.x.shape[-2])
 
     def outputs(self, given: Any) -> list[torch.Tensor]:
-        op, terms = self._pass(given)
+        op, terms = self.as_pass(given)
         return op.outputs(terms)
 
     def kernel(self, plan: Plan, given: Any, outs: Tensors) -> None:
-        op, terms = self._pass(given)
+        op, terms = self.as_pass(given)
         op.kernel(plan, terms, outs)
 
 
@@ -94,17 +96,17 @@ class Gathered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Aggregate(_OnePass):
+class Aggregate(OnePass):
     name, takes = "mhc_aggregate", Gathered
 
     def labels(self, given: Gathered) -> Labels:
-        return base.labels(given.x.ndim - 2, 1, x=2, h_pre=1)
+        return base.labels(given, given.x.ndim - 2, "line")
 
     def portable(self, given: Gathered) -> Tensors:
         x, h_pre = base.widened(*given)
         return [weighted(x, h_pre[..., None]).squeeze(-2).to(given.x.dtype)]
 
-    def _pass(self, given: Gathered) -> tuple[Pass, _Terms]:
+    def as_pass(self, given: Gathered) -> tuple[Pass, _Terms]:
         return Pass("gathered"), _Terms(given.x, gather=given.h_pre)
 
     def backward(self, back: Backward[Gathered]) -> Gradients:
@@ -121,18 +123,18 @@ class Mixed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Combine(_OnePass):
+class Combine(OnePass):
     name, takes = "mhc_combine", Mixed
 
     def labels(self, given: Mixed) -> Labels:
-        return base.labels(given.x.ndim - 2, 2, x=2, h_res=2, h_post=1, branch=1)
+        return base.labels(given, given.x.ndim - 2, "mixed")
 
     def portable(self, given: Mixed) -> Tensors:
         x, h_res, h_post, *line = base.widened(*flatten(given))
         branch = functools.reduce(torch.add, line)
         return [(weighted(x, h_res) + h_post[..., None] * branch[..., None, :]).to(given.x.dtype)]
 
-    def _pass(self, given: Mixed) -> tuple[Pass, _Terms]:
+    def as_pass(self, given: Mixed) -> tuple[Pass, _Terms]:
         terms = _Terms(given.x, matrix=given.h_res, spread=given.h_post, line=given.branch, bias=given.bias)
         return Pass("mixed"), terms
 

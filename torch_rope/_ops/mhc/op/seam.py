@@ -1,31 +1,20 @@
 """From the streams, or from those of the layer before and its output, to a layer's input and the mappings."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
 from shared_specs import _mhc
 from shared_specs._backends import Obstacle
+from shared_specs._ops.mhc_operands import Projected, ProjectionGradient, Seam
 from torch_rope._ops.mhc.op import base
-from torch_rope._ops.mhc.op.coefficients import Mappings, Project, Projected, Statistics
-from torch_rope._ops.mhc.op.gradient import NormBackward, NormGradient, ProjectionGradient, project_backward
+from torch_rope._ops.mhc.op.coefficients import Mappings, Project, Statistics
+from torch_rope._ops.mhc.op.gradient import NormBackward, NormGradient, project_backward
 from torch_rope._ops.mhc.op.mixing import Combine, Mixed, one_pass, weighted
 from torch_rope._runtime import operators
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
-
-
-class Seam(NamedTuple):
-    x: torch.Tensor
-    weight: torch.Tensor
-    alpha: torch.Tensor
-    bias: torch.Tensor
-    gain: torch.Tensor | None = None
-    gather: torch.Tensor | None = None  # in place of `h_pre`
-    h_res: Any = None  # `Advance` first mixes `x` by the last three.
-    h_post: Any = None
-    branch: Any = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +32,7 @@ class Enter(Op[Seam]):
         return Mappings(self.key, self.streams)
 
     def labels(self, given: Seam) -> Labels:
-        return base.labels(given.x.ndim - 2, 1, 1, 1, 2, 1, 2, x=2, gather=1, h_res=2, h_post=1, branch=1)
+        return base.labels(given, given.x.ndim - 2, "line", "h_pre", "h_post", "h_res", "statistics", "streams")
 
     def portable(self, given: Seam) -> Tensors:
         (statistics,) = Project().portable(Projected(given.x, given.weight))
@@ -88,20 +77,8 @@ class Enter(Op[Seam]):
         mapping_grads = pre_grad + gather_grad if given.gather is None else pre_grad, post_grad, res_grad
         statistics_grad, alpha, bias = self.mappings.gradients(statistics, given.alpha, given.bias, mapping_grads)
 
-        terms = ProjectionGradient(
-            x,
-            given.weight,
-            statistics_grad,
-            mixed=later[0] if later else torch.zeros_like(x),  # In an exported program, autograd adds that of a view.
-            line=line,
-            h_pre=gather,
-            gain=given.gain,
-            factors=factors,
-        )
-        if mixed:
-            terms = terms._replace(
-                earlier=given.x, earlier_res=given.h_res, earlier_post=given.h_post, branch=given.branch
-            )
+        streams_grad = later[0] if later else torch.zeros_like(x)  # In an export, autograd adds that of a view.
+        terms = ProjectionGradient(x, given.weight, statistics_grad, streams_grad, line, gather).across(given, factors)
         return {**project_backward(terms, back.needed), "alpha": alpha, "bias": bias, "gather": gather_grad}
 
 
