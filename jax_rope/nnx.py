@@ -11,10 +11,8 @@ from jax_rope import mhc
 from jax_rope._ops.qkv.api import project
 from jax_rope._ops.rotate.api import apply
 from jax_rope._runtime.backends import BACKENDS
-from shared_specs import _layouts, _mhc, _modules
-from shared_specs._mhc import MhcSpec
+from shared_specs import MhcSpec, RopeSpec, _layouts, _mhc, _modules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 
 __all__ = ["HyperConnection", "HyperStack", "QkvProjection", "RotaryEmbedding"]

@@ -28,6 +28,7 @@ class _Swap:
 # By the owner's id, and then by name. So an owner need not be hashable, and is freed even if nobody undoes its patch.
 _stacks: dict[int, dict[str, list[_Swap]]] = {}
 lock = threading.RLock()
+_ABSENT = object()
 
 
 class Changes(ExitStack):
@@ -47,13 +48,18 @@ class Changes(ExitStack):
             put(old, new)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        """Swaps an attribute. Undoing keeps a value that other code has set since."""
+        """Swaps an attribute, which may be new. Undoing keeps a value that other code has set since."""
+
+        def current() -> Any:
+            return vars(owner).get(name, getattr(owner, name, _ABSENT))  # A lookup would bind a class method anew.
 
         def put(old: Any, new: Any) -> None:
-            if getattr(owner, name, None) is old:
+            if current() is old and new is _ABSENT:
+                delattr(owner, name)
+            elif current() is old:
                 setattr(owner, name, new)
 
-        self.swap(owner, name, getattr(owner, name), value, put)
+        self.swap(owner, name, current(), value, put)
 
     def commit(self, patched: Sequence[str], skipped: Mapping[str, str], describe: Describe | None = None) -> Patch:
         """Hands the changes to a handle. Call it from `patch` itself, so that the warning names the user's line."""

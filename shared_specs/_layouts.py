@@ -71,5 +71,10 @@ def labels(layout: str) -> str:
     return layout.replace("d", ".")
 
 
+def head_labels(layout: str, letter: str = "h") -> str:
+    """Where it may split only the heads. Every copy of a cache needs every token."""
+    return "".join([letter if each == "h" else "." for each in layout])
+
+
 def leading_labels(ndim: int) -> str:
     return "".join([chr(ord("A") + dim) for dim in range(ndim - 1)]) + "."

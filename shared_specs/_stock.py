@@ -40,7 +40,7 @@ class Stock:
     def __init__(self, *trusted: str) -> None:
         self._trusted = trusted
         self._places: list[_Place] = []
-        self._methods: list[str] = []
+        self._methods: dict[str, type] = {}  # by name, the class that it was first watched on
 
     def watch(self, owner: Any, *names: str) -> Self:
         """Adds what a Python module has of these names, or a class, its bases, and the modules that define them."""
@@ -77,6 +77,13 @@ class Stock:
                     return f"{subject} has its {name} replaced on the instance"
         return None
 
+    def overridden(self, instance: Any) -> str | None:
+        """`replaced`, for an instance that may be of a subclass."""
+        for name, owner in self._methods.items():
+            if getattr(type(instance), name) is not getattr(owner, name):
+                return f"{type(instance).__name__} has its own {name}"
+        return self.replaced(instance)
+
     def _replaced_place(self) -> str | None:
         for place in self._places:
             value = getattr(place.owner, place.name, None)
@@ -87,8 +94,8 @@ class Stock:
     def _add(self, owner: Any, name: str, definitions: Sequence[str], stock: Any = None) -> None:
         self._places.append(place := _Place(owner, name, definitions, stock))
         self._recognises(place, getattr(owner, name))
-        if isinstance(owner, type) and name not in self._methods:
-            self._methods.append(name)
+        if isinstance(owner, type):
+            self._methods.setdefault(name, owner)
 
     def _recognises(self, place: _Place, value: Any) -> bool:
         """A place learns its stock value when it first holds one, which is late if other code was there before."""

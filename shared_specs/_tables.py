@@ -123,11 +123,8 @@ def _checked(
 ) -> Form:
     if _values.flag("per_head", per_head) and axes is not None:
         raise ValueError("tables with per_head=True take no axes; put each pair's own angle in the table")
-    pairing, placement = (
-        _values.choice("pairing", pairing, PAIRINGS),
-        _values.choice("placement", placement, PLACEMENTS),
-    )
+    pairing = _values.choice("pairing", pairing, PAIRINGS)
+    placement = _values.choice("placement", placement, PLACEMENTS)
     rotary_dim = _values.rotary_dim(rotary_dim)
-    return Form(
-        rotary_dim, pairing, placement, 1.0, () if axes is None else _values.axes(axes, rotary_dim), False, per_head
-    )
+    axes = () if axes is None else _values.axes(axes, rotary_dim)
+    return Form(rotary_dim, pairing, placement, 1.0, axes, False, per_head)

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from shared_specs import _modules
+from shared_specs import RopeSpec, _modules
 from shared_specs._ops import qkv as qkv_rules
-from shared_specs._spec import RopeSpec
 from shared_specs._values import choice, flag
 from torch_rope import qkv
 from torch_rope._runtime import backends, compat

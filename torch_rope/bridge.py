@@ -10,11 +10,9 @@ import torch
 from jax_rope._ops.rotate.api import rotate_checked
 from jax_rope._runtime.backends import BACKENDS
 from jax_rope._runtime.sources import Unaligned
-from shared_specs import _checks
+from shared_specs import RopeSpec, Tables, _checks
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._rotation import Rotation, decode
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import choice
 from torch_rope._runtime import arguments, lifetime
 from torch_rope._runtime.op import flatten, is_tracked

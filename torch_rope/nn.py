@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _layouts, _mhc, _modules
-from shared_specs._mhc import MhcSpec
-from shared_specs._spec import RopeSpec
+from shared_specs import MhcSpec, RopeSpec, _layouts, _mhc, _modules
 from shared_specs._values import choice, flag
 from torch_rope import mhc
 from torch_rope._ops.rotate.api import apply

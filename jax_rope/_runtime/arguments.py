@@ -10,15 +10,13 @@ import numpy as np
 
 from jax_rope._runtime import backends
 from jax_rope._runtime.sources import Unaligned, split_positions
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, Tables, _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import sources as source_rules
 from shared_specs._qk_norm import Options, QkNorm
 from shared_specs._rotation import decode
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import choice
 
 ARRAYS, _NOUN = (jax.Array, np.ndarray), "a JAX array"

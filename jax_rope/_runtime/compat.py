@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from shared_specs._backends import UnsupportedError
+from shared_specs import UnsupportedError
 
 try:
     from jax._src.dispatch import prim_requires_devices_during_lowering as _needs_devices

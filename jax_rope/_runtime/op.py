@@ -122,31 +122,21 @@ class Batched:
         return batching.bdim_at_front(self.array, self.dim, self.axis.size, self.axis.explicit_mesh_axis)
 
 
+def _forwarded(name: str) -> Any:
+    return property(lambda mapped: getattr(mapped.op, name))
+
+
 @dataclass(frozen=True)
 class _Mapped(Op):
     """`op`, with one more dimension in front of every array."""
 
     op: Op
 
-    @property
-    def linear(self) -> bool:
-        return self.op.linear
-
-    @property
-    def per_member(self) -> tuple[str, ...]:
-        return self.op.per_member
-
-    @property
-    def saves(self) -> tuple[str, ...]:
-        return self.op.saves
-
-    @property
-    def overwrites(self) -> tuple[str, ...]:
-        return self.op.overwrites
-
-    @property
-    def unwritten(self) -> str:
-        return self.op.unwritten
+    linear = _forwarded("linear")
+    per_member = _forwarded("per_member")
+    saves = _forwarded("saves")
+    overwrites = _forwarded("overwrites")
+    unwritten = _forwarded("unwritten")
 
     def portable(self, given: Any) -> Any:
         return jax.vmap(self.op.portable)(given)
@@ -195,11 +185,9 @@ def labels_of(op: Op, given: Any) -> tuple[list[str], Any]:
 
 def _present(labels: Any, operand: Any) -> Any:
     """Without those of a tuple's entries that are None."""
-    return (
-        [label for label, each in zip(labels, operand, strict=True) if each is not None]
-        if type(operand) is tuple
-        else labels
-    )
+    if type(operand) is not tuple:
+        return labels
+    return [label for label, each in zip(labels, operand, strict=True) if each is not None]
 
 
 def apart(op: Op, given: Any) -> list[Any]:

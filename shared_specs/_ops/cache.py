@@ -1,6 +1,6 @@
 """The rules of `cache.write`, `cache.write_mla` and `cache.shift`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +90,7 @@ def side_by_side(members: Members, values: Sequence[Any], cache: int) -> list[An
 
 
 def check_write(
+    check_arrays: Callable[..., None],
     xs: Sequence[Any],
     caches: Sequence[Any],
     norm: QkNorm | None,
@@ -97,12 +98,13 @@ def check_write(
     cache_layout: str,
     dtypes: Sequence[str] = DTYPES,
 ) -> Pool:
-    """Of q, k and v, and of the two caches."""
-    (_, k, v), (k_cache, v_cache) = xs, caches
-    rotate_rules.check_alike(dict(zip("qkv", xs, strict=True)), layout)
+    """Of q, k and v, and of the two caches. `check_arrays` refuses, by name, what is not an array of the framework."""
+    (q, k, v), (k_cache, v_cache), weights = xs, caches, qkv_rules.norm_weights(norm)
+    check_arrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
+    rotate_rules.check_alike({"q": q, "k": k, "v": v}, layout)
     if (heads := k.shape[layout.index("h")]) != v.shape[layout.index("h")]:
         raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; they need the same number of heads")
-    qk_norm_rules.check_weights(qkv_rules.norm_weights(norm), xs[:2], layout, norm is not None and norm.across_heads)
+    qk_norm_rules.check_weights(weights, xs[:2], layout, norm is not None and norm.across_heads)
     pool = _check_cache("k_cache", k_cache, _values.choice("cache_layout", cache_layout, CACHE_LAYOUTS), dtypes)
     if v_cache is None:
         wanted = Pool(*pool[:2], heads, k.shape[-1] + v.shape[-1])

@@ -12,7 +12,6 @@ import numpy as np
 from shared_specs import _checks, _layouts
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.cache import Pool, Written, WrittenMla
 from shared_specs._ops.mla_kv import mla_key
@@ -47,9 +46,9 @@ def write(
     padding_slot: int | None = None,
 ) -> Written:
     """q and k take the `norm` and rotate. Then each token's k and v, over their scales, go to the row of its slot."""
-    weights = qkv_rules.norm_weights(norm)
-    _checks.check_ndarrays(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present({"v_cache": v_cache} | weights))
-    pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout, _DTYPES)
+    pool = cache_rules.check_write(
+        _checks.check_ndarrays, (q, k, v), (k_cache, v_cache), norm, layout, cache_layout, _DTYPES
+    )
     sources({"q": q, "k": k}, spec, positions, layout)
     q, k, v = finish(q, k, v, spec, positions, norm, q_factor, layout)
     slots, q = _slots_and_queries(slots, padding_slot, q, pool, layout)

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import factor as factor_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops import sources as source_rules
-from shared_specs._spec import RopeSpec
 from shared_specs._tables import NAMES, Tables
 from torch_rope._runtime import compat, repeats
 from torch_rope._runtime.sources import Sources

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from shared_specs._values import store
+
 
 class Overlaid:
     """An object, seen with some other attributes. The object itself is shared, and so must not change."""
 
     def __init__(self, original: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, _original=original)
+        store(self, **attributes, _original=original)  # Dynamo cannot follow an update of `vars(self)`.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

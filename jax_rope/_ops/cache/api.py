@@ -12,17 +12,14 @@ import numpy as np
 from jax_rope._ops.cache.op import CacheShift, CacheWrite, Unshifted, Unwritten
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, Tables, _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.cache import Pool, Written, WrittenMla
 from shared_specs._ops.mla_kv import mla_key
 from shared_specs._qk_norm import Options, QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import flag
 
 
@@ -66,9 +63,8 @@ def write(
         `.q`, `.k`, `.k_cache` and `.v_cache`. Donate the caches to `jit`, or each call copies them.
     """
     rotate_rules.rotation_key(spec, False, optional=True)
-    named = qk_norm_rules.present({"v_cache": v_cache} | qkv_rules.norm_weights(norm))
-    arguments.check_arrays(backend, q=q, k=k, v=v, k_cache=k_cache, **named)
-    pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
+    check_arrays = functools.partial(arguments.check_arrays, backend)
+    pool = cache_rules.check_write(check_arrays, (q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale = _scale("k_scale", k_scale, k_cache, pool)
     v_scale = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     slots = _written_slots(slots, padding_slot, pool, q, layout)

@@ -12,7 +12,7 @@ from jax_rope._ops.cache import portable
 from jax_rope._ops.rotate.op import head_obstacle
 from jax_rope._runtime.op import Labels, Op
 from jax_rope._runtime.sources import Sources
-from shared_specs import _members
+from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
 from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
@@ -49,10 +49,6 @@ class Unshifted(NamedTuple):
 
 class _Shifted(NamedTuple):
     k_cache: Any
-
-
-def _cache_label(cache_layout: str, letter: str) -> str:
-    return "." + "".join(letter if each == "h" else "." for each in cache_layout)
 
 
 def _cache_obstacle(cache: Any, cache_layout: str, rotation: Rotation) -> Obstacle | None:
@@ -98,7 +94,7 @@ class CacheWrite(Op):
         is_grouped = given.k.shape[-2] > 1 and given.q.shape[-2] % given.k.shape[-2] == 0
         of_q, of_k = ".." if _members.across_heads(self.members) else "hh" if is_grouped else "q."
         tokens = "." * given.slots.ndim
-        cache = _cache_label(self.cache_layout, of_k)
+        cache = _layouts.head_labels(f".{self.cache_layout}", of_k)
         q, k = f"{tokens}{of_q}.", f"{tokens}{of_k}."
         labels = {"k_cache": cache, "v_cache": cache, "q": q, "k": k, "v": k, "slots": tokens, "weights": ["."] * 3}
         scales = [of_k if scale is not None and scale.shape[0] > 1 else "." for scale in given.scales]
@@ -135,6 +131,6 @@ class CacheShift(Op):
         return found or _cache_obstacle(given.k_cache, self.cache_layout, self.rotation)
 
     def labels(self, given: Unshifted) -> Labels:
-        tokens, cache = "." * given.slots.ndim, _cache_label(self.cache_layout, "h")
+        tokens, cache = "." * given.slots.ndim, _layouts.head_labels(f".{self.cache_layout}")
         sources = given.sources.labels(f"{tokens}..")
         return {"k_cache": cache, "slots": tokens, "source": tokens, "sources": sources}, _Shifted(cache)

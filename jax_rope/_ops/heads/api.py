@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax_rope._ops.heads.op import Finish, Unfinished
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
-from shared_specs import _checks
+from shared_specs import RopeSpec, Tables, _checks
 from shared_specs._members import Member
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._qk_norm import Options
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 
 _Arrays = TypeVar("_Arrays")
 
@@ -46,9 +44,8 @@ def rms_norm_apply(
     by = arguments.sources(named, spec, positions, layout, optional=True, per_head=True)
     weights = qk_norm_rules.weights_by_name(weight, len(members))
     arguments.check_arrays(backend, **qk_norm_rules.present(weights))
-    op = Finish(
-        by.rotation, layout, Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=spec is not None)
-    )
+    member = Member(norm=Options.checked(eps, zero_centered, across_heads), rotates=spec is not None)
+    op = Finish(by.rotation, layout, member)
     qk_norm_rules.check_weights(weights, members, layout, across_heads)
     return cast(_Arrays, _checks.repack(x, _run(members, (tuple(weights.values()), by), op, backend)))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -46,10 +46,7 @@ class Finish(Op):
     member: Member
 
     saves = Unfinished._fields
-
-    @property
-    def per_member(self) -> tuple[str, ...]:
-        return "members", "weights"
+    per_member: ClassVar[tuple[str, ...]] = ("members", "weights")
 
     def portable(self, given: Unfinished) -> list[jax.Array]:
         pairs = zip(given.members, given.weights, strict=True)
@@ -87,9 +84,7 @@ class Finish(Op):
 class _FinishBackward(Finish):
     """For each member, the gradients of it and of its weight."""
 
-    @property
-    def per_member(self) -> tuple[str, ...]:
-        return "grads", "members", "weights"
+    per_member = ("grads", "members", "weights")
 
     def portable(self, given: Any) -> Any:
         def forward(members: Any, weights: Any) -> list[jax.Array]:

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 
 from jax_rope._ops.heads.api import rms_norm_apply
 from jax_rope._runtime import arguments
+from shared_specs import QkNorm, RopeSpec, Tables
 from shared_specs._ops import join as join_rules
-from shared_specs._qk_norm import QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 
 
 @arguments.unwrapping

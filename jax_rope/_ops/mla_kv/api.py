@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax_rope._ops.mla_kv.op import SplitKv, Unsplit
 from jax_rope._runtime import arguments, dispatch
 from jax_rope._runtime.sources import Unaligned
+from shared_specs import RopeSpec, Tables
 from shared_specs._ops import mla_kv as mla_kv_rules
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 
 
 @arguments.unwrapping

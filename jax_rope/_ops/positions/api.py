@@ -11,9 +11,8 @@ import numpy as np
 
 from jax_rope._runtime import arguments
 from jax_rope._runtime.sources import split_positions
-from shared_specs import _checks, _token_order
+from shared_specs import ContextParallel, _checks, _token_order
 from shared_specs._ops import positions as position_rules
-from shared_specs._parallel import ContextParallel
 from shared_specs._values import integer
 
 _ON_DEVICE = (jax.Array,)
@@ -135,9 +134,8 @@ def _document_positions(starts: jax.Array, offset: Any, rank: Any, cp: ContextPa
 
 @functools.partial(jax.jit, static_argnums=(3, 4), static_argnames="undo")
 def _gather(x: jax.Array, cu: Any, rank: Any, cp: ContextParallel, axis: int, *, undo: bool) -> jax.Array:
-    find, count = (
-        (_token_order.unshard_rows, x.shape[axis]) if undo else (_token_order.shard_rows, x.shape[axis] // cp.size)
-    )
+    find = _token_order.unshard_rows if undo else _token_order.shard_rows
+    count = x.shape[axis] if undo else x.shape[axis] // cp.size
     rows, sound = find(_XP, jnp.arange(count, dtype=jnp.int32), _int32(cu), _together(rank, cp))
     # An Explicit mesh asks where a gather's result goes: where x was.
     sharding = jax.typeof(x).sharding

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax_rope._ops.rotate.op import Rotate, Unrotated
 from jax_rope._runtime import arguments, backends, dispatch, lowering
 from jax_rope._runtime.sources import Sources, Unaligned
-from shared_specs import _checks
+from shared_specs import RopeSpec, Tables, _checks
 from shared_specs._backends import Explanation, choose
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 
 _Arrays = TypeVar("_Arrays")
 

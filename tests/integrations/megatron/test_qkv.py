@@ -84,12 +84,16 @@ def test_a_config_may_ask_for_a_gate_and_the_option_only_under_the_patch():
         build(**GATED, fused_single_qkv_rope=True)
 
 
-@pytest.mark.parametrize("change", ["no rotation", "own cut"])
+@pytest.mark.parametrize("change", ["no rotation", "own cut", "subclass"])
 def test_a_gated_layer_that_cannot_fuse_runs_unfused(change):
     layer = build(**GATED, **NORMED, no_rope_freq=[1] if change == "no rotation" else None)
     if change == "own cut":
         stock = layer.get_query_key_value_tensors
         layer.get_query_key_value_tensors = lambda *args, **kwargs: [2 * each for each in stock(*args, **kwargs)]
+    if change == "subclass":
+        stock = type(layer).get_query_key_value_tensors
+        own = {"get_query_key_value_tensors": lambda *args, **kwargs: [2 * each for each in stock(*args, **kwargs)]}
+        layer.__class__ = type("Doubled", (type(layer),), own)
     assert len(compare(layer, angles())) == (0 if change == "no rotation" else 4)
 
 

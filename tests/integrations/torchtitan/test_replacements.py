@@ -57,6 +57,19 @@ def test_a_method_that_is_replaced_on_an_instance_runs(child, name):
         assert_same(layer_step(overridden(debug_config("qwen3", 1)), change=change), wanted)
 
 
+@pytest.mark.parametrize("place", ["instance", "subclass"])
+def test_a_layers_own_rotation_runs_after_its_norms(place):
+    def change(layer):
+        if place == "instance":
+            layer._partial_rope = scaled(layer._partial_rope)
+        else:
+            layer.__class__ = type("Scaled", (type(layer),), {"_partial_rope": scaled(type(layer)._partial_rope)})
+
+    config = debug_config("qwen3_5", 4)
+    wanted = layer_step(config, change=change)
+    assert_same(layer_step(overridden(debug_config("qwen3_5", 4)), change=change), wanted)
+
+
 def test_compiled_code_follows_a_replacement_and_its_undoing():
     stock, ours = built(ROTARY["cos and sin"]), built(rope(ROTARY["cos and sin"], backend="triton"))
     ours.compile(fullgraph=True, backend="aot_eager")

@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, Tables, _checks, _members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.cache import Pool, Written, WrittenMla
 from shared_specs._ops.mla_kv import mla_key
 from shared_specs._qk_norm import Options, QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import flag
 from torch_rope._ops.cache.op import Shift, Unshifted, Unwritten, Write
 from torch_rope._runtime import arguments, entry, sharding
@@ -65,9 +62,7 @@ def write(
         `.q` and `.k`, and the caches that were passed as `.k_cache` and `.v_cache`.
     """
     key = rotate_rules.rotation_key(spec, False, optional=True)
-    optional = {"v_cache": v_cache} | qkv_rules.norm_weights(norm)
-    arguments.check_tensors(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present(optional))
-    pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
+    pool = cache_rules.check_write(arguments.check_tensors, (q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale, k_number = _scale("k_scale", k_scale, k_cache, pool)
     v_scale, v_number = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     padding_slot = cache_rules.check_padding_slot(padding_slot)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs import _members
+from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
 from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
@@ -49,11 +49,6 @@ class Unshifted(NamedTuple):
     sources: Sources
 
 
-def _heads_only(layout: str) -> str:
-    """Labels. Every copy of a cache needs every token."""
-    return "".join([letter if letter == "h" else "." for letter in layout])
-
-
 def _cache_obstacle(caches: Tensors) -> Obstacle | None:
     """Earlier GPUs cannot convert to 8 bits in one step."""
     return backends.capability_obstacle(caches[0].device, 9) if 1 in [cache.itemsize for cache in caches] else None
@@ -85,11 +80,11 @@ class Write(Op[Unwritten]):
         """If there is one key head, every rank has it, and some heads of q."""
         across_heads = _members.across_heads(self.members)
         whole = "." * len(self.layout)
-        dims = whole if across_heads else _heads_only(self.layout)
+        dims = whole if across_heads else _layouts.head_labels(self.layout)
         labels: dict[str, Any] = {"q": dims, "sources": given.sources.labels(self.layout, self.key)}
         if across_heads or Pool.of(given.k_cache.shape, self.cache_layout).heads == 1:
             return labels, self._returned([dims, whole, whole])
-        cache = _heads_only(f".{self.cache_layout}")
+        cache = _layouts.head_labels(f".{self.cache_layout}")
         scales = ["h" if scale.shape[0] > 1 else "." for scale in flatten(given.scale)]
         labels |= {"k_cache": cache, "v_cache": cache, "k": dims, "v": dims, "scale": scales}
         return labels, self._returned([dims] * 3)
@@ -127,10 +122,8 @@ class Shift(Op[Unshifted]):
     width: int
 
     def labels(self, given: Unshifted) -> Labels:
-        return {
-            "k_cache": _heads_only(f".{self.cache_layout}"),
-            "sources": given.sources.labels(self.layout, self.key),
-        }, []
+        cache = _layouts.head_labels(f".{self.cache_layout}")
+        return {"k_cache": cache, "sources": given.sources.labels(self.layout, self.key)}, []
 
     def portable(self, given: Unshifted) -> Tensors:
         portable.shift(given, decode(self.key).again.key, self.layout, self.cache_layout, self.width)

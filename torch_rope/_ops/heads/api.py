@@ -5,13 +5,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import RopeSpec, Tables, _checks
 from shared_specs._members import Member
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import Options
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from torch_rope._ops.heads.op import Finish, Unfinished
 from torch_rope._runtime import arguments, entry, sharding
 from torch_rope._runtime.op import flatten

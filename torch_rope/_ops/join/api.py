@@ -5,12 +5,9 @@ from typing import Any
 
 import torch
 
-from shared_specs import _members
+from shared_specs import QkNorm, RopeSpec, Tables, _members
 from shared_specs._ops import join as join_rules
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._qk_norm import QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from torch_rope._ops.heads.api import rms_norm_apply
 from torch_rope._ops.join.op import Join, Streams
 from torch_rope._runtime import arguments, compat, entry, repeats, sharding

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from shared_specs import RopeSpec, Tables
 from shared_specs._ops import mla_kv as mla_kv_rules
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from torch_rope._ops.mla_kv.op import SplitKv, Unsplit
 from torch_rope._runtime import arguments, entry
 from torch_rope._runtime.repeats import repeatable

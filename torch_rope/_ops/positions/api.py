@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from shared_specs import _checks, _token_order
+from shared_specs import ContextParallel, _checks, _token_order
 from shared_specs._ops import positions as position_rules
-from shared_specs._parallel import ContextParallel
 from shared_specs._values import variable_integer
 from torch_rope._ops.rotate.portable import widened
 from torch_rope._runtime import arguments, backends, compat
@@ -67,10 +66,8 @@ def _from_segments(segments: Any, tokens: Any, offset: Any, cu: Any, cp: Any, de
         each if isinstance(each, (int, torch.Tensor)) else arguments.to_device(each, device)
         for each in (segments, offset)
     )
-    starts, every = (
-        _token_order.document_starts(torch, segments.long()),
-        torch.arange(segments.shape[-1], device=device),
-    )
+    starts = _token_order.document_starts(torch, segments.long())
+    every = torch.arange(segments.shape[-1], device=device)
     return _token_order.document_positions(torch, every, starts, _int64(offset), cp, lambda x: x.cummax(-1)[0]).int()
 
 
@@ -116,8 +113,7 @@ def _kernel_applies(device: torch.device, values: list[Any], cp: ContextParallel
 
 
 def _checked(x: torch.Tensor, cp: Any, axis: int, cu: Any) -> tuple[int, Any, ContextParallel]:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
+    _checks.check_arrays((torch.Tensor,), "a torch.Tensor", x=x)
     axis, cu, cp = position_rules.check_shard(x.shape, cp, axis, _located("cu_seqlens", cu, x.device), (torch.Tensor,))
     if arguments.is_visible(cu):
         _checks.warn_if_refused(position_rules.check_shard, x.shape, cp, axis, cu.tolist(), ())

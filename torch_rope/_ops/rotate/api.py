@@ -5,11 +5,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from shared_specs import _checks
+from shared_specs import RopeSpec, Tables, _checks
 from shared_specs._backends import Explanation, choose
 from shared_specs._ops import rotate as rotate_rules
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import choice, flag
 from torch_rope._ops.rotate.op import Rotate, Rotated, RotateInPlace
 from torch_rope._runtime import arguments, backends, entry

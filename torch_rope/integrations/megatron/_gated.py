@@ -13,20 +13,21 @@ from shared_specs._changes import Changes
 from shared_specs._stock import is_defined_as
 from torch_rope import QkNorm
 from torch_rope.integrations._overlay import Overlaid
+from torch_rope.integrations._stock import Stock
 
 _METHOD, _CUT = "forward_pre_attn_and_core_attn", "get_query_key_value_tensors"
-_OWN = ["megatron.core.transformer.attention.*"]
 _NOT_FOR_TRAINING = ("inference_context", "inference_params", "packed_seq_params")
 
 
 def is_possible(attention: ModuleType) -> bool:
     method = getattr(attention.Attention, _METHOD, None)
-    return method is not None and is_defined_as(method, _OWN)
+    return method is not None and is_defined_as(method, [f"{attention.__name__}.*"])
 
 
 def reroute(attention: ModuleType, changes: Changes, split: Callable[..., Any]) -> None:
     """`split` takes the projection, the two sets of angles, the queries of a group, the norm and the gate."""
     method = getattr(attention.Attention, _METHOD)
+    stock = Stock().watch(attention.SelfAttention, _CUT)
     names = list(inspect.signature(method).parameters)[1:]
 
     def cut(layer: Any, freqs: Any, hidden_states: Any, *_: Any, **__: Any) -> Any:
@@ -47,7 +48,7 @@ def reroute(attention: ModuleType, changes: Changes, split: Callable[..., Any]) 
         freqs = given.get("rotary_pos_emb")
         freqs = freqs if isinstance(freqs, tuple) else (freqs, freqs)
         overlay: dict[str, Any] = {"config": Overlaid(config, fused_single_qkv_rope=False)}
-        if _is_plain_call(layer, given, freqs) and layer._can_fuse_qk_norm_rope():
+        if _is_plain_call(layer, given, freqs) and not stock.overridden(layer) and layer._can_fuse_qk_norm_rope():
             overlay[_CUT], given["rotary_pos_emb"] = functools.partial(cut, layer, freqs), (None, None)
         return method(Overlaid(layer, **overlay), **given)
 
@@ -61,6 +62,4 @@ def _is_plain_call(layer: Any, given: dict[str, Any], freqs: tuple[Any, ...]) ->
         return False
     if any(given.get(name) is not None for name in _NOT_FOR_TRAINING) or any(each is None for each in freqs):
         return False
-    return (
-        layer.attention_type == "self" and _CUT not in vars(layer) and is_defined_as(getattr(type(layer), _CUT), _OWN)
-    )
+    return bool(layer.attention_type == "self")

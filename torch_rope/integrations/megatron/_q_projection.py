@@ -82,12 +82,7 @@ def reroute(option: Option, changes: Changes, backend: str) -> None:
         parts = query.rowwise, query.rowwise_scales, query.columnwise, query.columnwise_scales
         return wrapper.wrap_mxfp8(*(part.view(torch.uint8) for part in parts), s, b, heads, _HEAD), x
 
-    def put(old: Any, new: Any) -> None:
-        """`Changes.set` would not know a class method again, since each lookup binds it anew."""
-        if vars(wrapper)["run"] is old:
-            wrapper.run = new
-
-    changes.swap(wrapper, "run", vars(wrapper)["run"], staticmethod(run), put)
+    changes.set(wrapper, "run", staticmethod(run))
 
 
 def _obstacle(x: Any, w: Any, cos: torch.Tensor, length: int) -> str | None:

@@ -22,7 +22,6 @@ from torch_rope.integrations.megatron import _gated
 from torch_rope.integrations.megatron._route import parts, warn
 
 _PLAIN, _NORMED, _GATE = "apply_fused_qkv_rotary_pos_emb", "fused_qkv_qknorm_rope", "_can_fuse_qk_norm_rope"
-_ABSENT = object()
 _Split = tuple[torch.Tensor, ...]
 
 
@@ -100,14 +99,7 @@ def reroute(option: Option, changes: Changes, backend: str) -> dict[str, Stock]:
             )
         return True
 
-    def put_plain(old: Any, new: Any) -> None:
-        """Without Transformer Engine, the module has no such name."""
-        if vars(attention).get(_PLAIN, _ABSENT) is old:
-            setattr(attention, _PLAIN, new)
-            if new is _ABSENT:
-                delattr(attention, _PLAIN)
-
-    changes.swap(attention, _PLAIN, vars(attention).get(_PLAIN, _ABSENT), option.guarded(_PLAIN, plain), put_plain)
+    changes.set(attention, _PLAIN, option.guarded(_PLAIN, plain))  # Without Transformer Engine, this name is new.
     changes.set(attention, _NORMED, option.guarded(_NORMED, normed))
     changes.set(attention, "HAVE_FUSED_QKV_ROPE", False)  # True would let a layer without norms pass unasked.
     changes.set(attention.Attention, _GATE, can_fuse)

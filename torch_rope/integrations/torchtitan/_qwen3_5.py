@@ -48,9 +48,7 @@ class KernelQwen35Attention(Qwen35Attention):
         return _LAYER.replaced() or rotary_obstacle(self.rope, x, self.rotary_dim, KernelMRoPE)
 
     def _norm_obstacle(self) -> str | None:
-        if "_partial_rope" in self.__dict__ or type(self)._partial_rope is not _OUR_ROTATION:
-            return "other code has replaced _partial_rope"
-        return _FORWARD.replaced() or _norms.obstacle(self, ("q_norm", "k_norm"), _NORMS)
+        return _OURS.overridden(self) or _FORWARD.replaced() or _norms.obstacle(self, ("q_norm", "k_norm"), _NORMS)
 
     @local_compile("partial_rope", batch_invariant=True)
     def _normalise_and_rotate(self, q: torch.Tensor, k: torch.Tensor, positions: Any) -> Any:
@@ -74,7 +72,7 @@ class KernelQwen35Attention(Qwen35Attention):
         return self.rope.rotate((q, k), positions)
 
 
-_OUR_ROTATION = KernelQwen35Attention._partial_rope
+_OURS = Stock().watch(KernelQwen35Attention, "_partial_rope")
 
 
 def _unchanged(x: torch.Tensor) -> torch.Tensor:

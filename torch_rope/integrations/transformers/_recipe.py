@@ -47,10 +47,8 @@ class Signature:
         if len(given) != len(args) + len(kwargs):
             return None
         call = {**defaults, **given}
-        members, tables = (
-            [call.pop(name, None) for name in self.members],
-            [call.pop(name, None) for name in self.tables],
-        )
+        members = [call.pop(name, None) for name in self.members]
+        tables = [call.pop(name, None) for name in self.tables]
         unsqueeze = call.pop("unsqueeze_dim", None)
         for name, value in call.items():
             if name not in defaults or type(value) is not type(defaults[name]) or value != defaults[name]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_rope import MhcSpec, mhc
+from torch_rope.integrations._overlay import Overlaid
 from torch_rope.integrations.transformers import _pending
 from torch_rope.integrations.transformers._norm_probe import Norm
 
@@ -92,17 +93,14 @@ class _Seam(_StandIn):
         return _Mixed(mhc.Carry(streams, self.carry.h_pre, self.carry.h_post, self.carry.h_res), self.branch)
 
 
-class _Layer:
-    """Stands for `self`."""
+class _Layer(Overlaid):
+    """Stands for `self`. Its norms take a `_Seam` too."""
 
     # Newer transformers checkpoints in whichever wrapper is its class's `forward`, and that one has run by now.
     forward = None
 
-    def __init__(self, layer: Any, connections: Sequence[str], norms: Sequence[Norm], backend: str) -> None:
-        self._layer, self._connections, self._norms, self._backend = layer, connections, norms, backend
-
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._layer, name)
+        value = getattr(self._original, name)
         if name in self._connections:
             return lambda streams: (_Seam(value, streams, self._backend),) * 3
         if name.endswith("norm"):
@@ -119,7 +117,7 @@ def running(
         return mhc.leave(value.carry, value.branch, backend=backend) if isinstance(value, _Mixed) else value
 
     def run(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = forward(_Layer(layer, connections, norms, backend), *args, **kwargs)
+        result = forward(_Layer(layer, _connections=connections, _norms=norms, _backend=backend), *args, **kwargs)
         return tuple([resolved(each) for each in result]) if type(result) is tuple else resolved(result)
 
     return run

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax_rope._ops.mhc.op.coefficients import Project, Sinkhorn, mappings
 from jax_rope._ops.mhc.op.mixing import Aggregate, Combine, Streams
 from jax_rope._runtime import arguments, dispatch
-from shared_specs import _mhc
-from shared_specs._mhc import MhcSpec
+from shared_specs import MhcSpec, _mhc
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops.mhc_operands import Logits, Projected
 from shared_specs._values import flag

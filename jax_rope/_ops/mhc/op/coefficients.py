@@ -14,8 +14,8 @@ from jax_rope._ops.mhc.op.gradient import EXACT, project_backward
 from jax_rope._ops.mhc.op.mixing import OnStreams
 from jax_rope._runtime import dispatch, sharding
 from jax_rope._runtime.op import Gradients, Labels, Op
+from shared_specs import MhcSpec
 from shared_specs._backends import Obstacle
-from shared_specs._mhc import MhcSpec
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops.mhc_operands import Logits, Projected, ProjectionGradient, label
 

@@ -13,8 +13,8 @@ from jax_rope._ops.mhc.op.gradient import project_backward
 from jax_rope._ops.mhc.op.mixing import OnStreams, Pass, Streams
 from jax_rope._runtime import dispatch
 from jax_rope._runtime.op import Gradients
+from shared_specs import MhcSpec
 from shared_specs._backends import Obstacle
-from shared_specs._mhc import MhcSpec
 from shared_specs._ops.mhc_operands import Logits, Projected, ProjectionGradient, Seam
 
 

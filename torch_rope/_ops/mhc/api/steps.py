@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from shared_specs import _mhc
-from shared_specs._mhc import MhcSpec
+from shared_specs import MhcSpec, _mhc
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops.mhc_operands import Logits, Projected
 from shared_specs._values import flag
