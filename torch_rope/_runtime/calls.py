@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from shared_specs._members import Member, Row, Window
 from shared_specs._qk_norm import Options
+from torch_rope._runtime import compat
 from torch_rope._runtime.op import OPS, Op, flatten, mapped, with_tensors
 from torch_rope._runtime.sources import Sources
 
@@ -44,8 +45,12 @@ def text(op: Op[Any], given: Any) -> str:
 
 
 def _keywords(named: Sequence[tuple[str, Any]]) -> str:
-    """A caller's string may be of a subclass, with another `repr`."""
-    return ", ".join([f"{name}={str(value) if isinstance(value, str) else value!r}" for name, value in named])
+    return ", ".join([f"{name}={mapped(_plain, value)!r}" for name, value in named])
+
+
+def _plain(value: Any) -> Any:
+    """A caller's string may be of a subclass, with another `repr`. Dynamo makes even a default float symbolic."""
+    return str(value) if isinstance(value, str) else compat.constant(value)
 
 
 @functools.lru_cache(maxsize=1024)
