@@ -12,17 +12,14 @@ import numpy as np
 from jax_rope._ops.cache.op import CacheShift, CacheWrite, Unshifted, Unwritten
 from jax_rope._runtime import arguments, dispatch, lowering
 from jax_rope._runtime.sources import Unaligned
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, Tables, _checks, _members
 from shared_specs._members import Members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.cache import Pool, Written, WrittenMla
 from shared_specs._ops.mla_kv import mla_key
 from shared_specs._qk_norm import Options, QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import flag
 
 
@@ -66,9 +63,8 @@ def write(
         `.q`, `.k`, `.k_cache` and `.v_cache`. Donate the caches to `jit`, or each call copies them.
     """
     rotate_rules.rotation_key(spec, False, optional=True)
-    named = qk_norm_rules.present({"v_cache": v_cache} | qkv_rules.norm_weights(norm))
-    arguments.check_arrays(backend, q=q, k=k, v=v, k_cache=k_cache, **named)
-    pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
+    check_arrays = functools.partial(arguments.check_arrays, backend)
+    pool = cache_rules.check_write(check_arrays, (q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale = _scale("k_scale", k_scale, k_cache, pool)
     v_scale = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     slots = _written_slots(slots, padding_slot, pool, q, layout)
@@ -145,10 +141,10 @@ def shift(
     """
     rotate_rules.rotation_key(spec, False)
     arguments.check_arrays(backend, k_cache=k_cache)
-    slots, source = _readable("slots", slots), None if source is None else _readable("source", source)
+    slots = arguments.readable("slots", slots, _checks.host_integers)
+    source = None if source is None else arguments.readable("source", source, _checks.host_integers)
     found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
-    if (offsets := arguments.stacked(offsets)) is not None and not isinstance(offsets, jax.Array):
-        offsets = _checks.host_array("offsets", offsets)
+    offsets = None if offsets is None else arguments.readable("offsets", offsets, _checks.host_array)
     if offsets is not None and not offsets.ndim:
         offsets = offsets.repeat(slots.shape[-1])
     by = arguments.sources(found.keys, spec, offsets, found.layout, name="offsets")
@@ -156,11 +152,6 @@ def shift(
     slots = _narrow("slots", slots, found.pool)
     source = None if source is None else _narrow("source", source, found.pool)
     return _shift(k_cache, slots, source, by, CacheShift(by.rotation.again, found.cache_layout, found.width), backend)
-
-
-def _readable(name: str, slots: Any) -> Any:
-    slots = arguments.stacked(slots)
-    return slots if isinstance(slots, jax.Array) else _checks.host_integers(name, slots)
 
 
 def _narrow(name: str, slots: Any, pool: Pool) -> Any:
@@ -173,7 +164,8 @@ def _narrow(name: str, slots: Any, pool: Pool) -> Any:
 
 
 def _written_slots(slots: Any, padding_slot: Any, pool: Pool, q: Any, layout: str) -> Any:
-    slots, padding_slot = _readable("slots", slots), cache_rules.check_padding_slot(padding_slot)
+    slots = arguments.readable("slots", slots, _checks.host_integers)
+    padding_slot = cache_rules.check_padding_slot(padding_slot)
     cache_rules.check_slots(slots, q, layout)
     cache_rules.check_distinct(slots, padding_slot)
     slots = _narrow("slots", slots, pool)

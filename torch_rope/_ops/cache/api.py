@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shared_specs import _checks, _members
+from shared_specs import RopeSpec, Tables, _checks, _members
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
-from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._ops.cache import Pool, Written, WrittenMla
 from shared_specs._ops.mla_kv import mla_key
 from shared_specs._qk_norm import Options, QkNorm
-from shared_specs._spec import RopeSpec
-from shared_specs._tables import Tables
 from shared_specs._values import flag
 from torch_rope._ops.cache.op import Shift, Unshifted, Unwritten, Write
 from torch_rope._runtime import arguments, entry, sharding
@@ -65,9 +62,7 @@ def write(
         `.q` and `.k`, and the caches that were passed as `.k_cache` and `.v_cache`.
     """
     key = rotate_rules.rotation_key(spec, False, optional=True)
-    optional = {"v_cache": v_cache} | qkv_rules.norm_weights(norm)
-    arguments.check_tensors(q=q, k=k, v=v, k_cache=k_cache, **qk_norm_rules.present(optional))
-    pool = cache_rules.check_write((q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
+    pool = cache_rules.check_write(arguments.check_tensors, (q, k, v), (k_cache, v_cache), norm, layout, cache_layout)
     k_scale, k_number = _scale("k_scale", k_scale, k_cache, pool)
     v_scale, v_number = _scale("v_scale", v_scale, k_cache if v_cache is None else v_cache, pool)
     padding_slot = cache_rules.check_padding_slot(padding_slot)
@@ -153,8 +148,8 @@ def shift(
     key = rotate_rules.rotation_key(spec, False)
     near = {"k_cache": k_cache}
     arguments.check_tensors(**near)
-    slots = _readable(near, "slots", slots)
-    source = None if source is None else _readable(near, "source", source)
+    slots = arguments.readable(near, "slots", slots, _checks.host_integers)
+    source = None if source is None else arguments.readable(near, "source", source, _checks.host_integers)
     found = cache_rules.check_shift(k_cache, slots, source, spec, width, cache_layout)
     offsets = None if offsets is None else _offsets(near, offsets, slots.shape[-1])
     sources = arguments.sources(found.keys, spec, offsets, found.layout, near, "offsets")
@@ -166,18 +161,14 @@ def shift(
     return k_cache
 
 
-def _readable(near: Mapping[str, torch.Tensor], name: str, slots: Any) -> Any:
-    return arguments.readable(near, name, slots, lambda values: _checks.host_integers(name, values))
-
-
 def _beside(cache: torch.Tensor, name: str, slots: Any, pool: Pool) -> torch.Tensor:
-    """What `_readable` gave, on the cache's device."""
+    """What `readable` gave, on the cache's device."""
     slots = slots if isinstance(slots, torch.Tensor) else cache_rules.host_slots(name, slots, pool.slots)
     return sharding.replicated(arguments.beside(cache, slots), cache)
 
 
 def _written_slots(slots: Any, padding_slot: int, cache: torch.Tensor, pool: Pool, q: torch.Tensor, layout: str) -> Any:
-    slots = _readable({"q": q}, "slots", slots)
+    slots = arguments.readable({"q": q}, "slots", slots, _checks.host_integers)
     cache_rules.check_distinct(slots, padding_slot)
     cache_rules.check_slots(slots := _beside(cache, "slots", slots, pool), q, layout)
     return slots
@@ -185,7 +176,7 @@ def _written_slots(slots: Any, padding_slot: int, cache: torch.Tensor, pool: Poo
 
 def _offsets(near: Mapping[str, torch.Tensor], offsets: Any, length: int) -> Any:
     """One number is repeated for each of `length` slots."""
-    found = arguments.readable(near, "offsets", offsets, lambda values: _checks.host_array("offsets", values))
+    found = arguments.readable(near, "offsets", offsets, _checks.host_array)
     if found.ndim:
         return found
     return found.expand(length) if isinstance(found, torch.Tensor) else np.full(length, found)
