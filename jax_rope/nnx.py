@@ -152,11 +152,11 @@ class QkvProjection(_modules.ProjectionSettings, nnx.Module):
         scale_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
-        norm = qkv_rules.module_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
+        norm = _modules.projection_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
         self._configure(spec, sizes, norm, gains, layout)
         self.backend = choice("backend", backend, BACKENDS)
-        shape, gain_shapes = qkv_rules.module_shapes(features, self)
-        bound = qkv_rules.initial_bound(features)
+        shape, gain_shapes = _modules.projection_shapes(features, self)
+        bound = _modules.initial_bound(features)
 
         def uniform(key: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
             return jax.random.uniform(key, shape[::-1], dtype, -bound, bound).T
@@ -177,4 +177,6 @@ class QkvProjection(_modules.ProjectionSettings, nnx.Module):
     def __call__(self, x: Any, positions: Any = None, *, q_factor: Any = None) -> tuple[jax.Array, ...]:
         x = x if self.dtype is None else x.astype(self.dtype)
         weight, bias = (None if each is None else each[...].astype(x.dtype) for each in (self.weight, self.bias))
-        return project(x, weight, self.spec, positions, bias=bias, q_factor=q_factor, **qkv_rules.module_keywords(self))
+        return project(
+            x, weight, self.spec, positions, bias=bias, q_factor=q_factor, **_modules.projection_keywords(self)
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from shared_specs import _layouts, _mhc
 from shared_specs._ops import mhc as mhc_rules
+from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qkv as qkv_rules
 from shared_specs._ops import rotate as rotate_rules
 from shared_specs._qk_norm import QkNorm
@@ -32,10 +33,56 @@ class ProjectionSettings:
             check_spec(spec)
         for name, size in sizes.items():
             setattr(self, name, size)
-        self.spec, self.head_dim = spec, qkv_rules.module_width(spec, self.head_dim)
+        self.spec, self.head_dim = spec, _head_width(spec, self.head_dim)
         self.eps, self.zero_centered, self.across_heads = norm.eps, norm.zero_centered, norm.across_heads
         self.values, self.is_norm_bare = norm.values, not gains
         self.layout = choice("layout", layout, _layouts.LAYOUTS)
+
+
+def initial_bound(features: int) -> float:
+    """Of a module's uniform weights, as in `torch.nn.Linear`."""
+    return float(features**-0.5)
+
+
+def projection_norm(qk_norm: Any, eps: Any, zero_centered: Any, across_heads: Any, values: Any, gains: Any) -> QkNorm:
+    """A module's options, which must not describe a norm or weights that it lacks."""
+    norm = QkNorm(None, None, eps=eps, zero_centered=zero_centered, across_heads=across_heads, values=values)
+    described = [f"{name}=True" for name in ("zero_centered", "across_heads", "values") if getattr(norm, name)]
+    described += [] if flag("gains", gains) else ["gains=False"]
+    if described and not flag("qk_norm", qk_norm):
+        raise ValueError(f"{described[0]} describes a norm, but qk_norm is False; pass qk_norm=True, or leave it out")
+    if norm.zero_centered and not gains:
+        raise ValueError("zero_centered=True describes the norm's weights, but gains is False; leave one of them out")
+    return norm
+
+
+def _head_width(spec: Any, head_dim: Any) -> Any:
+    if spec is None and head_dim is None:
+        raise ValueError("spec is None, so it cannot give the width of a head; pass head_dim")
+    return spec.rotary_dim if head_dim is None else head_dim
+
+
+def _sizes(module: Any) -> dict[str, Any]:
+    return qkv_rules.sizes(
+        module.heads, module.kv_heads, module.head_dim, module.v_dim, module.gate, module.k_is_v, module.order
+    )
+
+
+def projection_shapes(features: Any, module: Any) -> tuple[tuple[int, int], list[tuple[int]]]:
+    """Of a `QkvProjection`'s weight, and of its two gains."""
+    rotary_dim = rotate_rules.rotary_dim(module.spec)
+    packing = packing_rules.checked("the weight has {} rows", None, rotary_dim, **_sizes(module))
+    gains = [(packing.width * (count if module.across_heads else 1),) for count in (module.heads, module.kv_heads)]
+    return (module.kv_heads // packing.keys * packing.channels, integer("features", features, least=1)), gains
+
+
+def projection_keywords(module: Any) -> dict[str, Any]:
+    """What a `QkvProjection`'s settings and gains say to `project`, or to `split`."""
+    norm = None
+    if module.q_weight is not None or module.is_norm_bare:
+        options = {name: getattr(module, name) for name in ("eps", "zero_centered", "across_heads", "values")}
+        norm = QkNorm(module.q_weight, module.k_weight, **options)
+    return _sizes(module) | {"norm": norm, "layout": module.layout, "backend": module.backend}
 
 
 class ConnectionSettings:

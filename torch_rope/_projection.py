@@ -78,10 +78,10 @@ class QkvProjection(_modules.ProjectionSettings, torch.nn.Module):
     ) -> None:
         super().__init__()
         sizes = qkv_rules.sizes(heads, kv_heads, head_dim, v_dim, gate, k_is_v, order)
-        norm = qkv_rules.module_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
+        norm = _modules.projection_norm(qk_norm, eps, zero_centered, across_heads, values, gains)
         self._configure(spec, sizes, norm, gains, layout)
         self.backend = choice("backend", backend, backends.BACKENDS)
-        shape, gain_shapes = qkv_rules.module_shapes(features, self)
+        shape, gain_shapes = _modules.projection_shapes(features, self)
 
         def parameter(shape: tuple[int, ...], wanted: bool) -> Any:
             return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
@@ -118,14 +118,14 @@ class QkvProjection(_modules.ProjectionSettings, torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def reset_parameters(self) -> None:
-        bound = qkv_rules.initial_bound(self.weight.shape[1])
+        bound = _modules.initial_bound(self.weight.shape[1])
         for parameter in flatten([self.weight, self.bias]):
             torch.nn.init.uniform_(parameter, -bound, bound)
         for gain in flatten([self.q_weight, self.k_weight]):
             torch.nn.init.constant_(gain, 0.0 if self.zero_centered else 1.0)
 
     def forward(self, x: torch.Tensor, positions: Any = None, *, q_factor: Any = None) -> tuple[torch.Tensor, ...]:
-        keywords = qkv_rules.module_keywords(self) | {"q_factor": q_factor}
+        keywords = _modules.projection_keywords(self) | {"q_factor": q_factor}
         if not _is_plain_linear(self.linear):
             return qkv.split(self.linear(x), self.spec, positions, **keywords)
         return qkv.project(x, self.weight, self.spec, positions, bias=self.bias, **keywords)

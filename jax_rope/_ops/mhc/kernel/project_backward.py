@@ -1,6 +1,6 @@
 """One pass that writes the streams' whole gradient, and may take it on through the mixing that made them.
 
-`op.gradient.ProjectionGradient` explains the names.
+`mhc_operands.ProjectionGradient` explains the names.
 """
 
 import math
