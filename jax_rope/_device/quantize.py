@@ -52,6 +52,7 @@ def codes(x: jax.Array, scales: jax.Array, spread: Callable[[jax.Array], jax.Arr
 
 def blocks(tile: Any, x: jax.Array, dim: int, flushes: bool) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales of a kernel's tile, which has one block along `dim`."""
+    x = x.astype(jnp.float32)
     scales = scale(magnitude(x).max(dim))
     spread = functools.partial(tile.repeat, dims=[each for each in range(3) if each != dim])
     return codes(x, scales, spread, flushes), scales.astype(jnp.uint8)

@@ -123,7 +123,7 @@ class TestOnTheTritonKernel:
 
         old = Obstacle("the kernel needs compute capability 9.0 or later")
         with mock.patch.object(backends, "capability_obstacle", return_value=old):
-            assert _check(lambda: framework, "--only=qkv.project", "--backend=triton", "--json") == 0
+            assert _check(lambda: framework, "--only=mxfp8.quantize", "--backend=triton", "--json") == 0
         (row,) = _found(capsys)["operations"]
         assert (row["backend"], row["reason"]) == ("torch", old.reason)
 

@@ -205,3 +205,16 @@ def test_a_product_of_whole_tiles_gives_both_directions_in_either_layout_of_scal
         values = backend.numpy(plain.dequantize(which))
         assert np.mean(values != exact.dequantize(which)) < 1e-3
         np.testing.assert_array_equal(backend.numpy(call(call.arrays(), "both").dequantize(which)), values)
+
+
+@pytest.mark.at_most(1)
+@recent_kernels
+def test_the_codes_are_those_of_the_rounded_query_whether_or_not_the_product_is_fused(backend):
+    """A K of 68 cannot fuse, and its last columns are zero."""
+    x, weight = np.round(noise(1, 32, 64) / 2), np.sign(noise(64, 64, seed=1))
+    found = []
+    for padding in (0, 4):
+        arrays = [backend.array(np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, padding)]), "bfloat16") for a in (x, weight)]
+        options = {"heads": 1, "quantize": "rowwise", "backend": backend.name}
+        found.append(backend.bytes(backend.package.mla.project_q(*arrays, DEEPSEEK, np.arange(32), **options).rowwise))
+    assert np.mean(found[0] != found[1]) < 1e-3

@@ -83,9 +83,20 @@ def on_shards(op: Op[Any], given: Any, run: Callable[[Any], Tensors]) -> Tensors
     return [assembled(out, _placements(letters, splits), whole_shape(out, letters)) for out, letters in results]
 
 
-def require_whole_blocks(name: str, x: Any, dims: Sequence[int], block: int) -> None:
+def _mesh_dims(x: Any, dim: int) -> set[int]:
+    """Those that split this dimension of `x`."""
+    return {at for at, each in enumerate(x.placements) if each.is_shard(dim)} if among([x]) else set()
+
+
+def are_split_alike(tensors: Sequence[Any], dim: int) -> bool:
+    return all(_mesh_dims(x, dim) == _mesh_dims(tensors[0], dim) for x in tensors)
+
+
+def require_whole_blocks(name: str, x: Any, dims: Sequence[int], block: int, beside: Sequence[Any] = ()) -> None:
+    """`on_shards` also splits `x` wherever a tensor `beside` it, with the same label, is split."""
     for dim in dims if among([x]) else ():
-        ranks = math.prod([x.device_mesh.size(at) for at, each in enumerate(x.placements) if each.is_shard(dim)])
+        mesh_dims = {at for each in (x, *beside) for at in _mesh_dims(each, dim)}
+        ranks = math.prod([x.device_mesh.size(at) for at in mesh_dims])
         if ranks > 1 and x.shape[dim] % (ranks * block):
             raise ValueError(
                 f"{name} has {x.shape[dim]} entries on dimension {dim}, which {ranks} ranks cannot hold in whole "

@@ -50,7 +50,7 @@ def quantize_heads(
             return ref.at[tuple({**at, **others}[letter] for letter in layout)]
 
         def load(tile: Any, first: Any) -> jax.Array:
-            return tile.load(window(x, d=jax.ds(first, tile.channels))).astype(jnp.float32)
+            return tile.load(window(x, d=jax.ds(first, tile.channels)))
 
         def store_blocked(scales: Any, first: Any, scale: jax.Array, dim: int) -> None:
             """`scale` spans all the tile's dimensions but `dim`. Blocked layouts have the tokens before the heads."""

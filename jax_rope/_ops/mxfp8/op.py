@@ -111,8 +111,8 @@ class Quantize(Op):
         return found
 
     def portable(self, given: Unquantised) -> list[jax.Array]:
-        x = given.x.astype(jnp.float32)
-        x = rotate(x, given.sources, self.rotation) if self.rotation and given.sources else x
+        x = rotate(given.x, given.sources, self.rotation) if self.rotation and given.sources else given.x
+        x = x.astype(jnp.float32)
         parts: list[jax.Array] = []
         if self.which != "columnwise":
             codes, scales = _quantized(x.reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK), x.ndim)

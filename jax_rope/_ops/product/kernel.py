@@ -119,7 +119,7 @@ def project_to_mxfp8(
         blocks = blocks or [(first, spot.load(tile, first)) for first in range(0, piece, BLOCK)]
         for first, value in blocks:
             for axis, codes, scales in zip(axes, outs[::2], outs[1::2], strict=True):
-                found, scale = quantize.blocks(tile, value.astype(jnp.float32), 1 + axis, interpret)
+                found, scale = quantize.blocks(tile, value, 1 + axis, interpret)
                 tray.store(codes, spot, spot.channel + first, tile, found)
                 store_scales(scales, spot, spot.channel + first, scale, axis)
 

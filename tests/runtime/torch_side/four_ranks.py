@@ -141,6 +141,24 @@ def each_rank_writes_its_own_heads(mesh, backend):
         torch.testing.assert_close([q.full_tensor(), given[3].full_tensor()], [wanted, cache])
 
 
+def few_key_heads_stay_whole_beside_sharded_queries(mesh, backend):
+    x, positions = tensor(1, 3, 8).bfloat16(), torch.arange(3)
+    for kv_heads, gate in [(3, None), (1, "per_head")]:
+        rows = [6 * 32 * (2 if gate else 1), 32 * kv_heads, 32 * kv_heads]
+        weights = [tensor(count, 8, seed=1 + at).bfloat16() / 16 for at, count in enumerate(rows)]
+        options = {"heads": 6, "kv_heads": kv_heads, "gate": gate, "backend": backend}
+        wanted = torch_rope.qkv.project(x, weights, SPEC, positions, **options)
+        placements = [[R, Shard(0)], [R, R], [R, R]]
+        spread = [distribute_tensor(each, mesh, where) for each, where in zip(weights, placements, strict=True)]
+        everywhere = distribute_tensor(x, mesh, [R, R])
+        found = torch_rope.qkv.project(everywhere, spread, SPEC, positions, **options)
+        assert [out.placements for out in found[:3]] == [(R, Shard(2)), (R, R), (R, R)]
+        torch.testing.assert_close([out.full_tensor() for out in found], list(wanted))
+    biases = [None, distribute_tensor(weights[1][:, 0], mesh, [R, Shard(0)]), None]
+    with pytest.raises(ValueError, match=r"weight\[1\] has 32 entries"):
+        torch_rope.qkv.project(everywhere, spread, SPEC, positions, bias=biases, **options)
+
+
 def compiles(mesh, backend):
     def rotate(x, positions, inplace=False):
         return torch_rope.apply(x, SPEC, positions, backend=backend, inplace=inplace)
@@ -177,6 +195,7 @@ if __name__ == "__main__":
         attention_matches_one_process,
         fused_operations_match_one_process,
         each_rank_writes_its_own_heads,
+        few_key_heads_stay_whole_beside_sharded_queries,
         compiles,
         refusals,
     ):

@@ -35,9 +35,12 @@ def exact_sums():
 
 
 def _input(random, layout, dtype):
-    """x, and the shape of its positions. Some have many tiles for each processor, and some lie in a wider tensor."""
+    """x, and the shape of its positions.
+
+    Some lie in a wider tensor, or have many tiles for each processor or a large K.
+    """
     batch, length = draws.size(random, 3), pick(random, [1, 37, 200, 4200]) if GPU else 3
-    depth = 8 * draws.size(random, 40)
+    depth = 8 * draws.size(random, 40) + pick(random, [0, 0, 2040 * GPU])
     tokens = {"b": batch, "s": length, "t": batch * length}
     x = tensor(*[tokens[letter] for letter in layout if letter in tokens], depth + 8, dtype=dtype).mul(8).round() / 8
     return x[..., pick(random, [slice(8, None), slice(3, -5)])], (batch * length,) if layout == "thd" else (
@@ -115,8 +118,9 @@ def test_mlas_query_is_a_product_a_rotation_and_a_quantisation(seed):
     pairs, heads = pick(random, [16, 32, 32, 64]), draws.size(random, 7)
     by, width = _rotation(random, pairs, tokens, placement="trailing"), 2 * pairs * draws.size(random, 3)
     weight, options = _weight(heads * width, x, 1), {"layout": layout, "backend": "triton"}
+    scales = "blocked" if layout == "thd" and which else "plain"
     with spy.launches() as launches:
-        found = torch_rope.mla.project_q(x, weight, *by, heads=heads, quantize=which, **options)
+        found = torch_rope.mla.project_q(x, weight, *by, heads=heads, quantize=which, scale_layout=scales, **options)
     _assert_fused(launches)
     product = (x.contiguous() @ weight.T).unflatten(-1, (heads, width)).movedim(-2, layout.index("h"))
     wanted = torch_rope.apply(product, *by, **options)

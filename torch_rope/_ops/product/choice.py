@@ -19,7 +19,7 @@ from torch_rope._runtime.sources import Sources
 
 class Factors(NamedTuple):
     x: torch.Tensor
-    weight: Tensors  # one that has the members' windows, or separate ones
+    weight: Tensors  # one that has the members' windows, or one for each member
     bias: Tensors  # as many, or none
     gain: Sequence[torch.Tensor | None]  # for each member
     sources: Sources

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shared_specs import _members
+from shared_specs._members import Members
 from shared_specs._ops import packing as packing_rules
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._ops import qkv as qkv_rules
@@ -115,23 +116,30 @@ def project(
     product, packing = qkv_rules.check_factors(x, weights, biases, spec, sizes, layout)
     rotated = qkv_rules.check_members(product, packing, norm, layout)
     steps, sources = arguments.attention(rotated, spec, positions, norm, q_factor, layout, {"x": x})
-    matrices = [*weights.values()]
-    members = with_copies(packing.members(steps), order == "grouped")
-    gains = _members.weights_of(range(len(members)), norm)
-    given = Factors(x, matrices, _all_or_none([*biases.values()], matrices), gains, sources)
+    # Separate weights share a launch only if each holds one member, in heads of one width, and all are split alike.
+    is_one_launch = packing.is_plain and sharding.are_split_alike([*weights.values()], 0)
+    named = list(zip(weights.items(), biases.values(), strict=True))
+    launches = [named] if is_one_launch else [[each] for each in named]
+    found: dict[int, torch.Tensor] = {}
+    for own, (which, members) in zip(launches, packing.sources(steps, len(launches)), strict=True):
+        matrices = {name: matrix for (name, matrix), _ in own}
+        added = _all_or_none([each for _, each in own], [*matrices.values()])
+        given = Factors(x, [*matrices.values()], added, _members.weights_of(which, norm), sources)
+        op = _project(key, layout, with_copies(members, order == "grouped"), given, order == "grouped", len(launches))
+        for name, matrix in matrices.items() if op.splits_heads else ():
+            sharding.require_whole_blocks(name, matrix, [0], op.block, beside=added)
+        found.update(zip(which, entry.run(op, given, backend), strict=False))
+    return tuple([found[at] for at in range(len(found))])
 
-    if len(matrices) == 1:
-        splits_heads, blocks = order == "grouped", [packing.channels]
+
+def _project(key: str, layout: str, members: Members, given: Factors, is_grouped: bool, launches: int) -> Project:
+    window: Any = members[0].window
+    if len(given.weight) > 1:
+        members, has_groups = packing_rules.unpacked_members(members), True
     else:
-        members = packing_rules.unpacked_members(members)
-        splits_heads = packing.gate != "per_group"
-        blocks = packing_rules.Packing(1, 1, *packing[2:]).rows
-    splits_heads = splits_heads and not _members.across_heads(members)
-    for (name, each), block in zip(weights.items(), blocks, strict=True) if splits_heads else ():
-        sharding.require_whole_blocks(name, each, [0], block)
+        has_groups = is_grouped or (launches > 1 and window.size == 1)
     keeps = any(member.needs_source for member in members) and is_tracked(flatten(given))
-    op = Project(key, layout, members, splits_heads, keeps, packing.gate, packing.k_is_v)
-    return tuple(entry.run(op, given, backend)[: len(members)])
+    return Project(key, layout, members, has_groups and not _members.across_heads(members), keeps)
 
 
 def _all_or_none(biases: Sequence[torch.Tensor | None], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

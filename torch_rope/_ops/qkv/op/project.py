@@ -9,7 +9,7 @@ import torch
 from shared_specs import _layouts, _members
 from shared_specs._backends import Obstacle
 from shared_specs._members import Member, Members
-from shared_specs._ops.packing import Packing
+from shared_specs._ops import packing as packing_rules
 from shared_specs._rotation import decode
 from torch_rope._ops.heads import packing
 from torch_rope._ops.heads.op import Finish, OnHeads, Unfinished, Weights
@@ -27,8 +27,6 @@ class Project(OnHeads[Factors]):
     name, takes = "qkv_project", Factors
     splits_heads: bool  # whether a mesh may
     keeps: bool  # whether the kernel also stores, from before their steps, the members whose gradient needs that
-    gate: str | None = None  # This and the next say what separate weights hold.
-    k_is_v: bool = False
 
     @property
     def residuals(self) -> int:  # type: ignore[override]
@@ -37,6 +35,12 @@ class Project(OnHeads[Factors]):
     @property
     def _is_packed(self) -> bool:
         return self.members[0].window is not None
+
+    @property
+    def block(self) -> int:
+        """The rows of a weight that a mesh must not split."""
+        first: Any = self.members[0]
+        return int(first.window.total * first.unit if self._is_packed else first.width)
 
     def labels(self, given: Factors) -> Labels:
         dims = _layouts.labels(self.layout)
@@ -52,15 +56,13 @@ class Project(OnHeads[Factors]):
     def obstacle(self, given: Factors) -> Obstacle | None:
         return rotation_obstacle([given.x], given.sources, self.key)
 
-    def _packing(self, given: Factors) -> Packing:
-        """Of separate weights side by side, with the counts of heads that this rank holds."""
-        width: Any = self.members[0].width
-        queries, keys = [int(compat.constant(weight.shape[0])) // width for weight in given.weight[:2]]
-        v_width: Any = self.members[2].width
-        return Packing(queries // (2 if self.gate else 1), keys, width, v_width, self.gate, self.k_is_v)
-
     def _with_windows(self, given: Factors) -> Members:
-        return self.members if self._is_packed else self._packing(given).members(self.members[:3])
+        """In the weights side by side, with the counts of heads that this rank holds."""
+        if self._is_packed:
+            return self.members
+        width: Any = self.members[0].width
+        counts = [int(compat.constant(weight.shape[0])) // width for weight in given.weight]
+        return packing_rules.packed_members(self.members, counts, width)
 
     def _products(self, given: Factors) -> Tensors:
         biases: Weights = given.bias or [None] * len(given.weight)
@@ -72,25 +74,13 @@ class Project(OnHeads[Factors]):
     def fallback(self, given: Factors, backend: str) -> Tensors:
         members, products = self.members, self._products(given)
         if self._is_packed:
-            held = [(list(range(len(members))), members)]
-        elif self._packing(given).is_plain:
-            return self._finished(products, given, backend)
-        else:
-            held = self._packing(given).sources(members[:3], len(products))
-        found: dict[int, torch.Tensor] = {}
-        for product, (which, own) in zip(products, held, strict=True):
-            unfinished = Unfinished(product, [given.gain[at] for at in which], given.sources)
-            outs = dispatch.run(Split(self.key, self.layout, own, self.splits_heads), unfinished, backend)
-            found.update(zip(which, _members.in_order(own, outs), strict=True))
-        return [found[at] for at in range(len(members))]
-
-    def _finished(self, products: Tensors, given: Factors, backend: str) -> Tensors:
-        """From a product for each member, in one launch."""
-        members = self.members
+            split = Split(self.key, self.layout, members, self.splits_heads)
+            outs = dispatch.run(split, Unfinished(products[0], given.gain, given.sources), backend)
+            return _members.in_order(members, outs)
         x = [packing.as_heads(each, members[0].width, self.layout) for each in products]
         xs = _members.with_steps(members, x)
         if not xs:
-            outs: Tensors = []
+            outs = []
         elif _members.at_most_rotate(members):
             outs = dispatch.run(Rotate(self.key, self.layout), Rotated(xs, given.sources), backend)
         else:
