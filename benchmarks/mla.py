@@ -110,7 +110,9 @@ def project_q(tokens: int, which: str | None, targets: Sequence[float | None]) -
 
     def values(parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         each = zip(parts[::2], parts[1::2], axes, strict=False)
-        return [a.float() * (b.float() - 127).exp2().repeat_interleave(32, axis) for a, b, axis in each] or parts
+        return [
+            a.float() * (b.view(torch.uint8).float() - 127).exp2().repeat_interleave(32, axis) for a, b, axis in each
+        ] or parts
 
     exact = torch_rope.mla.project_q(
         x.float(), weight.float(), work.spec, work.positions, heads=_HEADS, backend="torch"

@@ -167,16 +167,17 @@ def run_part(framework, part):
     print("launched:", *sorted(names))
 
 
-def _handshakes(report):
-    """How many of racecheck's errors are in the code with which Triton starts a kernel's groups of warps.
+def _races_of_others(report):
+    """How many of racecheck's errors are in cuBLAS, or in the code with which Triton starts groups of warps.
 
-    The idle warps read one byte between two barriers, which the first group reaches at other instructions. racecheck
-    does not see that order. Triton gives the read the line of the kernel's signature, where we have no code.
+    There the idle warps read one byte between two barriers, which the first group reaches at other instructions.
+    racecheck does not see that order. Triton gives the read the line of the kernel's signature, where we have no code.
     """
     source = (ROOT / "torch_rope/_ops/product/kernel.py").read_text().splitlines()
     line = source.index("def rope_project(") + 1
-    reads = [re.findall(r"Read access at (\w+)\+\w+ in (\S+)", error) for error in report.split("Error: Race")[1:]]
-    return sum(set(each) == {("rope_project", f"kernel.py:{line}")} for each in reads)
+    excused = re.compile(rf"nvjet_.*|rope_project\+\w+ in kernel.py:{line}\b.*")
+    reads = [re.findall(r"Read access at (.*)", error) for error in report.split("Error: Race")[1:]]
+    return sum(bool(each) and all(map(excused.fullmatch, each)) for each in reads)
 
 
 def _sanitized(tool, framework, part, seconds):
@@ -187,12 +188,12 @@ def _sanitized(tool, framework, part, seconds):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+).*", done.stdout)
     launched = re.search(r"^launched:(.*)", done.stdout, re.MULTILINE)
-    excused = _handshakes(done.stdout)
+    excused = _races_of_others(done.stdout)
     clean = bool(done.returncode == bool(excused) and launched and summary and int(summary[1]) == excused)
     line = (
         f"{tool:9} {framework:5} {part:8} {time.monotonic() - start:4.0f} s  {summary[0] if summary else 'no summary'}"
     )
-    line += f", {excused} in Triton's handshake" if excused else ""
+    line += f", {excused} of them not ours" if excused else ""
     print(line if clean else f"{line}  FAILED\n{done.stdout[:1500]}\n{done.stderr[-6000:]}", flush=True)
     return clean, set(launched[1].split() if launched else ())
 

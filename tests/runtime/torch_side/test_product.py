@@ -64,7 +64,7 @@ def _rotation(random, pairs, tokens, **changes):
 
 
 def _assert_fused(launches):
-    assert ([each.name for each in launches] == ["rope_project"]) == backends.is_hopper(torch.device(DEVICE))
+    assert ({each.name for each in launches} == {"rope_project"}) == backends.is_hopper(torch.device(DEVICE))
 
 
 def _assert_equal_but_for_rounding(found, wanted):

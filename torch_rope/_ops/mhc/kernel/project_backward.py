@@ -46,7 +46,7 @@ def _store_dots(partials: tl.tensor, row: tl.tensor, real: tl.tensor, dots: tl.t
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def mhc_project_backward(
-    given: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32, SIZES: tl.constexpr, num_stages: tl.constexpr
+    given: tl.tuple, outs: tl.tuple, tokens: tl.int64, steps: tl.int32, SIZES: tl.constexpr
 ) -> None:
     """A program takes some channels of all streams, for `steps` blocks of tokens.
 
@@ -69,7 +69,7 @@ def mhc_project_backward(
     first_tokens = run * steps * SIZES.block_tokens + tl.arange(0, SIZES.block_tokens)[:, None]
     next_by_logit = _by_logit(given.grad, first_tokens, tokens, SIZES)
 
-    for step in tl.range(intrinsics.bound(steps), num_stages=num_stages):
+    for step in tl.range(intrinsics.bound(steps), num_stages=1):
         token = first_tokens + step * SIZES.block_tokens
         real, next_token = token < tokens, token + SIZES.block_tokens
         at, in_line, live = token * (N * SIZES.width) + channel, token * SIZES.width + channel, real & is_channel
@@ -94,14 +94,13 @@ def mhc_project_backward(
             later, line = mixing.load(given.mixed + at, live, SIZES), tl.load(given.line + in_line, live, other=0)
             h_pre, h_res = mixing.numbers(given.h_pre, token, N, real), mixing.numbers(given.h_res, token, N * N, real)
 
-        if num_stages == 1:
-            ahead, first = tl.minimum(next_token, tokens - 1), part * SIZES.block_width
-            _prefetch(given.x if given.branch is None else given.earlier, ahead, first, N, SIZES)
-            if given.mixed is not None:
-                _prefetch(given.mixed, ahead, first, N, SIZES)
-                _prefetch(given.line, ahead, first, 1, SIZES)
-            if given.branch is not None:
-                _prefetch(given.branch, ahead, first, 1, SIZES)
+        ahead, first = tl.minimum(next_token, tokens - 1), part * SIZES.block_width
+        _prefetch(given.x if given.branch is None else given.earlier, ahead, first, N, SIZES)
+        if given.mixed is not None:
+            _prefetch(given.mixed, ahead, first, N, SIZES)
+            _prefetch(given.line, ahead, first, 1, SIZES)
+        if given.branch is not None:
+            _prefetch(given.branch, ahead, first, 1, SIZES)
 
         if given.gain is not None:
             scale, slope = mixing.numbers(given.factors, token, 2, real)
@@ -159,7 +158,7 @@ def _launch(plan: Plan, tile: config.Skinny, given: Any, outs: Any) -> None:
         return {name: plan.scratch(count, *getattr(outs, name).shape) for name in wanted}
 
     sums = partials(runs, "weight", "gain") | partials(across, "h_res", "h_post")
-    shape = {"tokens": len(x), "steps": steps, "SIZES": sizes, "num_warps": tile.warps, "num_stages": tile.stages}
+    shape = {"tokens": len(x), "steps": steps, "SIZES": sizes, "num_warps": tile.warps}
     plan.launch(mhc_project_backward, runs * across, given=given, outs=outs._replace(**sums), **shape)
     if sums:
         reduce.add_up(plan, list(sums.values()), [getattr(outs, name) for name in sums])

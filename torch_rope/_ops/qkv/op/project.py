@@ -66,7 +66,8 @@ class Project(OnHeads[Factors]):
 
     def _products(self, given: Factors) -> Tensors:
         biases: Weights = given.bias or [None] * len(given.weight)
-        return [torch.nn.functional.linear(given.x, *each) for each in zip(given.weight, biases, strict=True)]
+        x = given.x.contiguous()  # Otherwise torch rounds the product before it adds the bias.
+        return [torch.nn.functional.linear(x, *each) for each in zip(given.weight, biases, strict=True)]
 
     def portable(self, given: Factors) -> Tensors:
         return self.fallback(given, backends.PORTABLE)
