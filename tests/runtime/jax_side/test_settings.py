@@ -98,7 +98,8 @@ def test_a_new_length_of_dynamic_ntk_compiles_nothing(backend):
         compiles.extend([event] * ("compile" in event))
 
     with jax.default_matmul_precision("highest"):
-        calls(jax_rope, DYNAMIC.at_length(20), backend=backend)
+        for _ in range(2):  # The first call imports Pallas, whose settings join the keys of JAX's caches.
+            calls(jax_rope, DYNAMIC.at_length(20), backend=backend)
         jax.monitoring.register_event_duration_secs_listener(listener)
         try:
             outs = calls(jax_rope, DYNAMIC.at_length(999), backend=backend)
