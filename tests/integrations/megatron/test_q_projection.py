@@ -86,7 +86,7 @@ def test_a_real_layer_gives_the_unfused_query_and_gradients(wrapper, one_rank, k
     wanted, wanted_grads = query_and_gradients(build(fused=False), batch)
     with patch(backend="triton"), pytest.warns(RuntimeWarning, match="has not been run on a Blackwell GPU"):
         query, grads = query_and_gradients(build(fused=True), batch)
-    assert ("rope_project" if GPU else "mxfp8_quantize") in kernels()
+    assert ("rope_project" if GPU else "rope_rotate") in kernels()
     assert (type(query).__name__, query.shape) == ("MXFP8Tensor", wanted.shape)
     parts = query._rowwise_data, query._rowwise_scale_inv, query._columnwise_data, query._columnwise_scale_inv
     found, exact = (
