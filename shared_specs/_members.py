@@ -83,6 +83,17 @@ class Member(NamedTuple):
         return 1 if self.window is not None and self.window.in_channels else self.width
 
     @property
+    def group_channels(self) -> Any:
+        """Of one group of its packed source, with every member's heads."""
+        window: Any = self.window
+        return window.total * self.unit
+
+    def channels(self, packed: Any) -> Any:
+        """How many are its own, of so many in its `packed` source."""
+        window: Any = self.window
+        return window.heads(packed // self.unit) * self.width
+
+    @property
     def steps(self) -> "Member":
         """Without its source and destination. Members that are then equal can share their code."""
         return self.changed(window=None, width=None, is_returned=True, row=None)

@@ -28,6 +28,15 @@ _LOADER, _FINISHER = 1, 2
 _BAND = 16  # Tiles go down a band of so many before they go across, so that its tokens stay in L2.
 
 
+class Finished(NamedTuple):
+    """A tile in the tray."""
+
+    ref: Any
+    width: int
+    row: Any  # its first token
+    column: Any
+
+
 class _Ring(NamedTuple):
     """The stages of the operands, with a barrier for each that is loaded, and one for each that is free again."""
 
@@ -161,7 +170,7 @@ def product(
 ) -> list[jax.Array]:
     """`x @ weight.T`, with the weights side by side. x has at least a tile of tokens, in runs of 8.
 
-    It calls `finish(the tray, the tile's width, its first token, its first column, *operands, *outs)` on references.
+    It calls `finish(a Finished, *operands, *outs)` on references.
     The tray has its tokens in groups of `group`. Each is padded by the longest `vector` that `finish` loads, which
     puts the next on other banks.
     """
@@ -180,7 +189,7 @@ def product(
             @pl.loop(0, turns)
             def _(turn: Any) -> None:
                 plgpu.barrier_wait(tray.full)
-                finish(tray.tile, grid.width, *grid.place(program, turn), *operands, *outs)
+                finish(Finished(tray.tile, grid.width, *grid.place(program, turn)), *operands, *outs)
                 intrinsics.barrier(interpret)
                 plgpu.barrier_arrive(tray.empty)
 

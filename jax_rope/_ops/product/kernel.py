@@ -16,7 +16,7 @@ from jax_rope._device.parts import HeadParts
 from jax_rope._device.rotate import rotate_run
 from jax_rope._device.tiling import Tuning
 from jax_rope._ops.product import tray
-from jax_rope._ops.product.tray import Spot, Tray
+from jax_rope._ops.product.tray import Spot
 from shared_specs._members import Members
 from shared_specs._ops import blocked_scales
 from shared_specs._ops import gemm as gemm_rules
@@ -46,7 +46,7 @@ def project(
     piece = gemm_rules.piece_width(members, angles.rotation, is_quantised=False)
     tiling = tray.chunks(min(_CHUNK // (_GROUP * piece), 16), _GROUP)
 
-    def finish_share(tile: Tray, share: Share, bias: Any, gains: Any, angles: Angles, *outs: Any) -> None:
+    def finish_share(tile: gemm.Finished, share: Share, bias: Any, gains: Any, angles: Angles, *outs: Any) -> None:
         heads = HeadParts(share.steps, piece, angles, tiling, dtype.itemsize, Tuning(), interpret)
         weight = share.member if len(weights) > 1 else 0
 
@@ -73,13 +73,12 @@ def project(
             gain = heads.load_weight(gains[share.member], heads.read)
             tray.visit(tile, share, piece, tiling, by_token, functools.partial(work, gain))
 
-    def finish(*refs: Any) -> None:
+    def finish(tile: gemm.Finished, *refs: Any) -> None:
         for share in gemm_rules.shares(members, angles.rotation, piece):
-            finish_share(Tray(*refs[:4]), share, *refs[4:])
+            finish_share(tile, share, *refs)
 
     x, angles = tray.in_groups(x, angles, _GROUP)
-    each_member: Any = members
-    channels = [each.window.heads(columns // each.unit) * each.width for each in each_member]
+    channels = [member.channels(columns) for member in members]
     types = [((len(x) // _GROUP, _GROUP, count), dtype) for count in channels + [len(weights[at]) for at in kept]]
     outs = gemm.product(x, weights, finish, (bias, gains, angles), types, _GROUP, 8, interpret)
     return [jax.lax.collapse(out, 0, 2)[:tokens] for out in outs]
@@ -123,10 +122,10 @@ def project_to_mxfp8(
                 tray.store(codes, spot, spot.channel + first, tile, found)
                 store_scales(scales, spot, spot.channel + first, scale, axis)
 
-    def finish(ref: Any, width: int, row: Any, column: Any, angles: Angles, *outs: Any) -> None:
+    def finish(finished: gemm.Finished, angles: Angles, *outs: Any) -> None:
         for share in gemm_rules.shares(members, rotation, piece):
             each = functools.partial(work, share, angles, outs)
-            tray.visit(Tray(ref, width, row, column), share, piece, tiling, lambda _: None, each)
+            tray.visit(finished, share, piece, tiling, lambda _: None, each)
 
     types: list[Any] = []
     for axis in axes:

@@ -13,19 +13,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_rope._device.angles import Angles
+from jax_rope._device.gemm import Finished
 from jax_rope._device.indexing import Load, divide
 from jax_rope._device.tiling import Tiling
 from jax_rope._runtime.sources import picked
 from shared_specs._ops.gemm import ROWS, Share
-
-
-class Tray(NamedTuple):
-    """A finished tile in shared memory, as `gemm.product` hands it over."""
-
-    ref: Any
-    width: int
-    row: Any
-    column: Any
 
 
 class Spot(NamedTuple):
@@ -67,14 +59,14 @@ def _owner(share: Share, column: Any) -> tuple[Any, Any]:
     return is_own, (group * share.size + head) * share.width + channel
 
 
-def if_it_has(tray: Tray, share: Share, piece: int) -> Callable[[Callable[[], None]], Any]:
+def if_it_has(tray: Finished, share: Share, piece: int) -> Callable[[Callable[[], None]], Any]:
     """Decorates what is to run if any of the tile is in `share`."""
     starts = range(0, tray.width, share.together * piece)
     return pl.when(functools.reduce(operator.or_, [_owner(share, tray.column + start)[0] for start in starts]))
 
 
 def visit(
-    tray: Tray, share: Share, piece: int, tiling: Tiling, by_token: Callable[[Any], Any], work: Callable[..., None]
+    tray: Finished, share: Share, piece: int, tiling: Tiling, by_token: Callable[[Any], Any], work: Callable[..., None]
 ) -> None:
     """Calls `work(spot, by_token(spot.tokens))` for each chunk of each piece of `share`."""
     groups, group = tiling.block

@@ -165,8 +165,7 @@ def _project(
     factors = [(weights, biases)] if packing.is_plain else [((a,), (b,)) for a, b in zip(weights, biases, strict=True)]
     found: dict[int, jax.Array] = {}
     for own, (which, members) in zip(factors, packing.sources(steps, len(factors)), strict=True):
-        first: Any = members[0]
-        groups = sum(map(len, own[0])) // (first.window.total * first.unit)
+        groups = sum(map(len, own[0])) // members[0].group_channels
         own = jax.tree.map(functools.partial(_in_groups, dim=0, groups=groups, members=members), own)
         given = Factors(x, own[0], own[1], _members.weights_of(which, norm), sources)
         outs = choice.project(Project(by.rotation, layout, members), given, backend, may_fuse)

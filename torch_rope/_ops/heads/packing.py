@@ -21,7 +21,7 @@ def _in_layout(heads_last: torch.Tensor, layout: str) -> torch.Tensor:
 
 def _groups(member: Any, packed: torch.Tensor) -> torch.Tensor:
     """It ends in `[groups, a group's channels]`."""
-    channels = member.window.total * member.unit
+    channels = member.group_channels
     return packed.unflatten(-1, (packed.shape[-1] // channels, channels))
 
 

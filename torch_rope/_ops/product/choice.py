@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shared_specs import _members
 from shared_specs._backends import warn_once
 from shared_specs._members import Members
 from shared_specs._ops import gemm as gemm_rules
@@ -35,8 +34,7 @@ def fuses(given: Factors, members: Members, rotation: Rotation, backend: str, is
     sizes = math.prod(x.shape[:-1]), x.shape[-1], sum([len(each) for each in given.weight])
     # An export serves every length, and so cannot choose by it.
     tokens, depth, columns = compat.examples(sizes) if torch.compiler.is_exporting() else sizes
-    with_steps: Any = _members.with_steps(members, members)
-    passed = sum([each.window.heads(columns // each.unit) * each.width for each in with_steps]) * (1 + is_quantised)
+    passed = sum([each.channels(columns) for each in members if each.has_steps]) * (1 + is_quantised)
     return backends.is_hopper(x.device) and gemm_rules.repays(
         tokens, depth, columns, passed, backends.processors(x.device)
     )

@@ -40,7 +40,7 @@ class Project(OnHeads[Factors]):
     def block(self) -> int:
         """The rows of a weight that a mesh must not split."""
         first: Any = self.members[0]
-        return int(first.window.total * first.unit if self._is_packed else first.width)
+        return int(first.group_channels if self._is_packed else first.width)
 
     def labels(self, given: Factors) -> Labels:
         dims = _layouts.labels(self.layout)
