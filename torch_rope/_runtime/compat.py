@@ -73,6 +73,13 @@ def can_trace_functions() -> bool:
     return not (torch.compiler.is_exporting() or _is_jit_tracing() or func_transforms())
 
 
+def is_recording_export() -> bool:
+    """A strict export first runs each call only to learn its shapes."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return torch.compiler.is_exporting() and get_proxy_mode() is not None
+
+
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform expects to see every operation."""
     return _is_traced() or _forward_mode()
@@ -208,6 +215,23 @@ def before_compiling(edit: Callable[[torch.fx.GraphModule], None]) -> None:
     output = _translator().output
     if edit not in output.register_finalizer_fns:
         output.add_graph_finalizer(edit)
+
+
+@functools.cache
+def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
+    """Lets Inductor overwrite the first argument of `by_value`, where that is not read again, by calling `writer`.
+
+    Its pass wants `in_place`, an operator that returns that argument, which it cannot call.
+    """
+    from torch._inductor import lowering
+    from torch._inductor.fx_passes import reinplace
+
+    def lower(target: Any, *rest: Any) -> Any:
+        lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
+        return target
+
+    lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
+    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0)
 
 
 def traced_value(node: Any) -> Any:

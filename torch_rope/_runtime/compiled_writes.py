@@ -30,14 +30,15 @@ def note_allocations(targets: Tensors, allocations: Tensors) -> None:
 
 
 def as_allocated(x: torch.Tensor) -> torch.Tensor:
-    """The same elements, in the dtype that they were allocated with if possible. A write to any other copies them."""
+    """The same elements, as the tensor that they are a view of if possible. A write to a view of that copies it."""
     allocation = _allocations.get(x, x)
     if allocation.itemsize == x.itemsize and _geometry(allocation) == _geometry(x):
-        return allocation
-    warn_once(
-        "rope-kernels cannot keep torch.compile from copying a cache at each step: it is cut from a larger tensor "
-        "outside the compiled function, and viewed as another dtype inside. Do both in the same place."
-    )
+        x = allocation
+    if x in _allocations or ((base := compat.compiled_base(x)) is not None and base is not x):
+        warn_once(
+            "rope-kernels cannot keep torch.compile from copying a cache at each step: it is cut from a larger tensor "
+            "outside the compiled function, and cut or viewed again inside. Do both in the same place."
+        )
     return x
 
 
@@ -96,11 +97,11 @@ def _overwrite(bases: Tensors, views: Sequence[int], dtypes: str, others: Tensor
         if base.dtype != (dtype := getattr(torch, name)):
             base = base.as_strided([base.nbytes // dtype.itemsize * dtype.itemsize // base.itemsize], [1]).view(dtype)
         targets.append(base.as_strided(shape, strides, base.storage_offset() + offset))
-    _launch(targets, others, outs, text)
+    launch(targets, others, outs, text)
 
 
 @repeats.repeatable
-def _launch(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
+def launch(targets: Tensors, others: Tensors, outs: Tensors, text: str) -> None:
     call, operands = calls.decode(text), [*targets, *others]
     checked = functools.partial(_launch_checked, call, len(targets), len(operands))
     repeats.take(plans.guarded(call, operands, outs, checked), [*operands, *outs])

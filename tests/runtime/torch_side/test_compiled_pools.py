@@ -118,6 +118,16 @@ def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, infe
     assert len(launches) == (backend == "triton" and name != "cut outside")
 
 
+def test_a_cache_that_is_cut_outside_and_again_inside_is_right_and_warns_of_its_copy():
+    def step(layer):
+        return write(*layer.unbind(1), "torch")
+
+    got, wanted = tensor(2, 3, 2, 4, 2, 8), tensor(2, 3, 2, 4, 2, 8)
+    with pytest.warns(RuntimeWarning, match="copying a cache at each step"):
+        q = torch.compile(step, fullgraph=True, backend="aot_eager")(got[1])
+    torch.testing.assert_close((q, got), (step(wanted[1]), wanted))
+
+
 _FROM_DISK = """
 import torch, torch_rope
 from torch._dynamo.utils import counters

@@ -1,4 +1,4 @@
-"""Storing rows in a cache with plain PyTorch, which has no masked scatter. No step waits for a GPU."""
+"""Storing rows in a cache with plain PyTorch, which has no masked scatter. Other rows are never written."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 
 from shared_specs._ops import cache as cache_rules
 from shared_specs._ops.cache import Pool
-from torch_rope._runtime import compat, compiled_writes, overlap
+from torch_rope._runtime import assigned_writes, compat, overlap
 from torch_rope._runtime.launch import Plan
 from torch_rope._runtime.op import Op, Tensors
 
@@ -27,7 +27,7 @@ def index(slots: torch.Tensor, cache: torch.Tensor, cache_layout: str) -> tuple[
 
 @dataclass(frozen=True)
 class Store(Op[Rows]):
-    """Its kernel is plain torch too, but needs real memory. It leaves alone what others write to other slots."""
+    """Its kernel is plain torch too, but needs real memory."""
 
     name, takes = "cache_store", Rows
     overwrites = ("cache",)
@@ -43,15 +43,14 @@ class Store(Op[Rows]):
         plan.call(self._store_chosen if plan.device.type == "cpu" else self._store_atomically, given)
 
     def portable(self, given: Rows) -> Tensors:
-        """For tracers. A token with no slot repeats another's write. If none has one, a row is written as it was."""
-        if given.cache.is_cpu and compat.has_addresses(given):
+        """For tracers and other devices. An export holds only torch's operators, so it has to wait for the slots."""
+        is_real = compat.has_addresses(given)
+        if is_real and given.cache.is_cuda:
+            self._store_atomically(given)
+        elif is_real or compat.is_recording_export():
             self._store_chosen(given)
-            return []
-        cache, (slots, bits, stored) = compiled_writes.as_allocated(given.cache), self._shaped(given)
-        token = torch.where(stored, torch.arange(slots.shape[0], device=slots.device), stored.int().argmax())
-        kept = cache[index(slots[token[:1]], cache, self.cache_layout)].view(bits.dtype)
-        rows = torch.where(stored.any(), bits[token], kept)
-        cache[index(slots[token], cache, self.cache_layout)] = rows.view(cache.dtype)
+        else:
+            assigned_writes.record(self, given)
         return []
 
     def _shaped(self, given: Rows) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
