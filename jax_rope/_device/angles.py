@@ -66,7 +66,7 @@ class Angles:
         def sides(ref: Any, axis: int) -> Sides:
             if ref.shape[-1] > rotation.pairs and rotation.table_adjacent:
                 return list(tile.deinterleave(columns(ref, axis, 2 * first, tile.doubled)))
-            return [columns(ref, axis, start, tile) for start in range(first, ref.shape[-1], rotation.pairs)]
+            return [columns(ref, axis, side + first, tile) for side in range(0, ref.shape[-1], rotation.pairs)]
 
         def on_axis(axis: int) -> Any:
             if positions is not None and not tables:

@@ -65,6 +65,18 @@ def test_tables_give_what_their_spec_gives(backend, name, form, rows):
     assert_alike(backend, grads, map(backend.numpy, results(SPEC, backend.array(POSITIONS))[1]), 1e-3)
 
 
+@backends
+@covering(per_channel=[False, True])
+def test_tables_serve_a_quantised_query_that_takes_two_steps(backend, per_channel):
+    """No fused product takes float32."""
+    angles = np.tile(ANGLES, 2 if per_channel else 1)
+    spec, arrays = RopeSpec(64, placement="trailing"), (np.cos(angles), np.sin(angles))
+    tables = Tables(*map(backend.array, arrays), rotary_dim=64, placement="trailing")
+    given = backend.array(X), backend.array(WEIGHT), tables, backend.array(POSITIONS)
+    found = _quantised(backend.package, *given, backend=backend.name)
+    assert_alike(backend, found, _quantised(reference, X, WEIGHT, spec, POSITIONS), 0.02)
+
+
 @pytest.mark.filterwarnings("ignore:rope-kernels")
 @backends
 @covering(name=CALLS)
