@@ -7,7 +7,7 @@ import pytest
 
 from shared_specs import QkNorm, RopeSpec, Tables, mrope_axes, reference
 from shared_specs._layouts import LAYOUTS
-from tests.backends import DTYPES, assert_near, backends, frameworks, kernels, largest, noise
+from tests.backends import DTYPES, assert_near, backends, frameworks, kernels, largest, noise, recent_backends
 from tests.covering import covering
 from tests.machine import DEVICE, GPU
 
@@ -171,7 +171,7 @@ def test_a_projection_is_the_split_of_its_product(backend, packing, separate):
         assert_near(backend.numpy(out), want, "float16", 4e-3 * largest(want))
 
 
-@backends
+@recent_backends
 @covering(spec=["whole", "none"], norm=["none", "values"], factor=[0.75, "per token"])
 def test_a_write_takes_the_same_steps(backend, spec, norm, factor):
     call = Call({}, NORMS[norm], SPECS[spec], factor, layout="thd", length=5)

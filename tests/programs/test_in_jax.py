@@ -74,7 +74,7 @@ def unrolled_updates(step, stacks):
 
 def cond_in_scan(step, stacks):
     def body(at, layer):
-        return at + 1, lax.cond(at % 2 == 0, step, lambda *layer: step(*lax.optimization_barrier(layer)), *layer)
+        return at + 1, lax.cond(at % 2 == 0, step, lambda *layer: step(*map(lax.optimization_barrier, layer)), *layer)
 
     return lax.scan(body, 0, stacks)[1]
 

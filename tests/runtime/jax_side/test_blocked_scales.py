@@ -86,6 +86,7 @@ def test_project_q_lowers(case, which):
     assert text.count("@mosaic_gpu_v2") == 1
 
 
+@pytest.mark.mosaic
 def test_scaled_matmul_takes_plain_scales_as_they_come():
     found = jax_rope.mxfp8.quantize(X[:1, :32], axis=1, backend="xla")
     codes, scales, values = found.rowwise, found.rowwise_scales, np.float64(found.dequantize())[0]
