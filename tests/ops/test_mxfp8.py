@@ -1,5 +1,6 @@
 """`mxfp8.quantize` in both frameworks."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -77,6 +78,15 @@ def test_shapes_and_dequantize(backend, shape, which, axis):
         else:
             with pytest.raises(ValueError, match="was not quantised"):
                 actual.dequantize(direction)
+
+
+@frameworks
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_only_infinity_is_dequantised_to_infinity(backend, dtype):
+    largest = ml_dtypes.finfo(dtype).max
+    x = np.float32([[largest], [-largest], [np.inf]]).repeat(32, 1)
+    found = backend.package.mxfp8.quantize(backend.array(x, dtype), backend=backend.name).dequantize()
+    np.testing.assert_array_equal(backend.numpy(found), x)
 
 
 @backends

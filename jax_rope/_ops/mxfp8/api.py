@@ -113,7 +113,9 @@ def _dequantized(codes: jax.Array, scales: jax.Array, axis: int, dtype: Any) -> 
     def local(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
         codes, scales = operands
         spread = jax.lax.slice_in_dim(jnp.repeat(scales, BLOCK, axis), 0, codes.shape[axis], axis=axis)
-        return dequantize(codes, spread).astype(dtype)
+        # A finite value may have been rounded up to a code that `dtype` cannot hold.
+        values, largest = dequantize(codes, spread), float(jnp.finfo(dtype).max)
+        return jnp.where(spread < mxfp8_rules.INFINITE_SCALE, values.clip(-largest, largest), values).astype(dtype)
 
     dims, operands = _layouts.leading_labels(codes.ndim), jax.lax.stop_gradient((codes, scales))
     return sharding.on_typed_shards(local, operands, (dims, dims), dims, {dims[axis]: BLOCK})

@@ -99,4 +99,4 @@ class Dequantize(Op[Blocks]):
         codes, scales = given
         if self.scale_layout == "blocked":
             scales = portable.from_blocked(scales, codes.shape, self.token_axis, self.axis)
-        return [portable.dequantized(codes, scales, self.axis).to(getattr(torch, self.dtype))]
+        return [portable.dequantized(codes, scales, self.axis, getattr(torch, self.dtype))]

@@ -44,8 +44,11 @@ def _spread(scales: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     return scales.repeat_interleave(BLOCK, axis).narrow(axis, 0, size)
 
 
-def dequantized(codes: torch.Tensor, scales: torch.Tensor, axis: int) -> torch.Tensor:
-    return codes.float() * _spread(_power_of_two(scales.int()), axis, codes.shape[axis])
+def dequantized(codes: torch.Tensor, scales: torch.Tensor, axis: int, dtype: torch.dtype) -> torch.Tensor:
+    """A finite value may have been rounded up to a code that `dtype` cannot hold."""
+    scales, largest = _spread(scales.int(), axis, codes.shape[axis]), torch.finfo(dtype).max
+    values = codes.float() * _power_of_two(scales)
+    return torch.where(scales < mxfp8_rules.INFINITE_SCALE, values.clamp(-largest, largest), values).to(dtype)
 
 
 def quantized(x: torch.Tensor, axis: int) -> Tensors:
