@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import traceback
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,11 @@ def _start(
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    started = importlib.import_module(f"benchmarks.engines.{engine}_engine").Engine(folder, model, options)
+    try:
+        started = importlib.import_module(f"benchmarks.engines.{engine}_engine").Engine(folder, model, options)
+    except Exception as error:  # The compiler's errors cannot be pickled.
+        traceback.print_exc()
+        raise RuntimeError(repr(error)) from None
     started.probe("randomise")
     _measured = _Measured(started, model)
     return started.probe("gpu")

@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -92,7 +92,9 @@ def changed(layer: Any, engine: str, kind: _norms.Kind) -> str | None:
         return reason
     for module in (rotary, *norms):  # Each keeps the method that the engine has chosen for the device.
         method = module._forward_method
-        if method is not None and not is_bound(method, module, getattr(method, "__name__", "")):
+        # The compiler of torch 2.11 finds a method's name only through its function.
+        name = method.__func__.__name__ if isinstance(method, MethodType) else ""
+        if method is not None and not is_bound(method, module, name):
             return f"other code has replaced the method that its {type(module).__name__} runs"
     return None
 
