@@ -68,6 +68,15 @@ def _beside_liger(model: Any, train: Callable[[Any], steps.Step]) -> dict[str, s
     return {"Liger": rotating(train(_liger_twin(model))), "Liger, patched": train(_patched(mixed))}
 
 
+def _exact(model: Any, step: Callable[[Any], steps.Step]) -> torch.Tensor | None:
+    """The step in float32, for DeepSeek-V4. It rounds its mappings to bfloat16, which makes it a poor reference."""
+    if model.config.model_type != "deepseek_v4":
+        return None
+    wide = copy.deepcopy(model).float()
+    wide.set_experts_implementation("eager")
+    return step(wide)()
+
+
 def transformers_training(
     family: str, batch: int, length: int, compiled: bool = False, liger: bool = False, target: float = 1.0
 ) -> list[Contender]:
@@ -78,20 +87,21 @@ def transformers_training(
     def train(model: Any) -> steps.Step:
         return language.training(model, tokens, compiled, positions)
 
-    model, exact = _model(family), None
-    if family == "deepseek-v4":  # It rounds its mappings to bfloat16.
-        wide = copy.deepcopy(model).float()
-        wide.set_experts_implementation("eager")
-        exact = language.training(wide, tokens, False, positions)()
-        del wide
+    model = _model(family)
+    exact = _exact(model, lambda wide: language.training(wide, tokens, False, positions))
     both = {"unpatched": train(model), "patched": train(_patched(steps.twin(model)))}
     return compared(both | (_beside_liger(model, train) if liger else {}), 1.0 if compiled else target, exact)
 
 
 def _decoding(family: str, batch: int, length: int, compiled: bool, backend: str, target: float) -> list[Contender]:
     model, prompt = _model(family).eval(), random_tokens(batch, length, _DEVICE)
+    # Among so few tokens, one that rounding sends to another expert would decide the check. So the choice is fixed.
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.copy_(64 * torch.arange(len(bias)))
     both = {"unpatched": model, "patched": _patched(steps.twin(model), backend)}
-    return compared({name: language.decoding(each, prompt, compiled) for name, each in both.items()}, target)
+    exact = _exact(model, lambda wide: language.decoding(wide, prompt, False))
+    return compared({name: language.decoding(each, prompt, compiled) for name, each in both.items()}, target, exact)
 
 
 def transformers_decoding(family: str, batch: int, length: int, compiled: bool = False) -> list[Contender]:
