@@ -10,6 +10,7 @@ from absl import app, flags
 
 from benchmarks import report, timer
 from benchmarks.suite import DIFFUSION, SUITE, Benchmark
+from benchmarks.workload import until_timed
 
 _ONLY = flags.DEFINE_string("only", "", "Run the benchmarks whose 'table: name' matches this regular expression.")
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls per contender.", lower_bound=2)
@@ -60,7 +61,8 @@ def main(_: list[str]) -> None:
     folder = Path(_OUTPUT.value)
     folder.mkdir(parents=True, exist_ok=True)
     for benchmark in chosen:
-        rows += _rows(benchmark)
+        with until_timed:
+            rows += _rows(benchmark)
         torch.cuda.empty_cache()  # JAX cannot use what torch holds.
         (folder / "results.json").write_text(json.dumps(run, indent=1) + "\n")
         (folder / "results.md").write_text(report.tables(run), encoding="utf-8")

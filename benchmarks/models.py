@@ -1,6 +1,5 @@
 """Whole training and decoding steps of transformers and Megatron-Core: unpatched, patched, and at their best."""
 
-import atexit
 import contextlib
 import copy
 import sys
@@ -12,7 +11,7 @@ import torch
 
 from benchmarks import megatron_gpt
 from benchmarks.steps import compared
-from benchmarks.workload import Contender
+from benchmarks.workload import Contender, until_timed
 from torch_rope._commands import language, steps
 from torch_rope._commands.language import LAYERS, VOCABULARY, random_tokens
 from torch_rope.integrations import megatron, transformers
@@ -28,9 +27,6 @@ _FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
     "deepseek-v4": ("deepseek_v4", {"num_key_value_heads": 1, "head_dim": 512, "n_routed_experts": 16}),
 }
 _MEGATRON = {"hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32, "num_query_groups": 8}
-
-_until_exit = contextlib.ExitStack()
-atexit.register(_until_exit.close)
 
 
 def _model(family: str) -> Any:
@@ -119,8 +115,7 @@ def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: 
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import attention
 
-    _until_exit.close()
-    _until_exit.enter_context(megatron_gpt.one_rank())
+    until_timed.enter_context(megatron_gpt.one_rank())
     torch.compiler.reset()
     options: dict[str, Any] = {"bf16": True, "params_dtype": torch.bfloat16, "gradient_accumulation_fusion": False}
     options |= {"qk_layernorm": True, "normalization": "RMSNorm"} if qk_norm else {}
@@ -128,7 +123,7 @@ def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: 
     tokens, positions = random_tokens(batch, length, _DEVICE), torch.arange(length, device=_DEVICE).expand(batch, -1)
     model.to(_DEVICE, torch.bfloat16)
     if compiled:  # Dynamo deadlocks in Megatron's switch of random generators, which only dropout needs.
-        _until_exit.enter_context(mock.patch.object(CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()))
+        until_timed.enter_context(mock.patch.object(CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()))
 
     def loss(model: Any) -> torch.Tensor:
         return megatron_gpt.loss(model, tokens, positions)
@@ -139,7 +134,7 @@ def megatron_training(batch: int, length: int, qk_norm: bool = False, compiled: 
     # Undoing the patch searches every module, which is too slow for a timed step.
     names = "apply_rotary_pos_emb", "fused_qkv_qknorm_rope"
     unpatched = mock.patch.multiple(attention, **{name: getattr(attention, name) for name in names})
-    _until_exit.enter_context(megatron.patch(backend="triton"))
+    until_timed.enter_context(megatron.patch(backend="triton"))
     both = {"unpatched": unpatched(train(False)), "patched": train(qk_norm)}
     if qk_norm and not compiled:  # Inductor cannot compile its backward pass.
         both["Megatron's kernel"] = unpatched(train(True))

@@ -1,5 +1,6 @@
 """A shared case at full size on the GPU, and the check of a contender's output."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ _SAMPLED_TOKENS = 16
 _SAMPLED_SEQUENCES = 8
 # Peers round cos and sin to bfloat16 and form angles in float32, so they only have to be the same function.
 _PEER_TOLERANCE = 0.02
+# What a benchmark changes in the whole process. A patch that stayed would run our kernels in a later peer's place.
+until_timed = contextlib.ExitStack()
 
 
 @dataclasses.dataclass(frozen=True)
