@@ -219,7 +219,8 @@ def test_a_call_that_is_all_padding_loses_no_write_of_another_thread(program, la
     assert (cache[0, 0] == rounds).all()
 
 
-def test_an_exported_step_writes_its_cache():
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_step_writes_its_cache(strict):
     class Step(torch.nn.Module):
         def forward(self, *arguments):
             return _step(*arguments)
@@ -227,7 +228,7 @@ def test_an_exported_step_writes_its_cache():
     def arguments(start):
         return tensor(3, 6, 16), tensor(3, 4, 2, 16), tensor(3, 4, 2, 16, seed=1), count(3, start), count(3)
 
-    torch.export.save(torch.export.export(Step(), arguments(0)), file := io.BytesIO())
+    torch.export.save(torch.export.export(Step(), arguments(0), strict=strict), file := io.BytesIO())
     program, got, wanted = torch.export.load(io.BytesIO(file.getvalue())).module(), arguments(4), arguments(4)
     torch.testing.assert_close((program(*got), got), (_step(*wanted), wanted))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_rope
-from shared_specs import RopeSpec
+from shared_specs import RopeSpec, _backends
 from tests.covering import covering, exhaustive
 from tests.machine import DEVICE, run
 from tests.runtime.torch_side import spy
@@ -118,7 +118,27 @@ def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, infe
     assert len(launches) == (backend == "triton" and name != "cut outside")
 
 
-def test_a_cache_that_is_cut_outside_and_again_inside_is_right_and_warns_of_its_copy():
+@pytest.mark.slow
+def test_a_cache_that_is_cut_outside_is_read_and_written_in_order_without_a_copy():
+    def step(x, cache):
+        seen = []
+        for scale in (2, 3):
+            before = cache[0, 1] * scale
+            torch_rope.cache.write(x, x * scale, -x, cache, None, count(2), SPEC, count(2), backend="torch")
+            seen.append(before + cache[0, 0])
+        return seen
+
+    compiled, x = torch.compile(step, fullgraph=True), tensor(2, 2, 8)
+    got, wanted = tensor(_PAGES, 2, 4, 2, 16), tensor(_PAGES, 2, 4, 2, 16)
+    torch.testing.assert_close((compiled(x, got[:, 1]), got), (step(x, wanted[:, 1]), wanted))
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        compiled(x, got[:, 0])
+    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 32
+
+
+def test_a_cache_that_is_cut_outside_and_again_inside_is_right_and_warns_of_its_copy(monkeypatch):
+    monkeypatch.setattr(_backends, "_warned", set())
+
     def step(layer):
         return write(*layer.unbind(1), "torch")
 
