@@ -1,7 +1,9 @@
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,8 @@ _NEEDS = {
     ),
     "jax": ("jax_side", "maxtext", "test_in_jax.py", *_BOTH),
 }
+_MAPPINGS = Path("/proc/self/maps")
+_finished = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -92,3 +96,10 @@ def pytest_collection_modifyitems(config, items):
         left_out |= set(covering.left_out([item for item in items if item not in left_out]))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_runtest_logfinish():
+    """JAX keeps each program that it has compiled for the CPU mapped, and Linux allows a process 65,530 mappings."""
+    is_due = next(_finished) % 20 == 0 and "jax" in sys.modules and _MAPPINGS.exists()
+    if is_due and _MAPPINGS.read_bytes().count(b"\n") > 35_000:
+        sys.modules["jax"].clear_caches()
