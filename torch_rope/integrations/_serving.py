@@ -93,7 +93,7 @@ def changed(layer: Any, engine: str, kind: _norms.Kind) -> str | None:
     for module in (rotary, *norms):  # Each keeps the method that the engine has chosen for the device.
         method = module._forward_method
         # The compiler of torch 2.11 finds a method's name only through its function.
-        name = method.__func__.__name__ if isinstance(method, MethodType) else ""
+        name = getattr(method.__func__, "__name__", "") if isinstance(method, MethodType) else ""
         if method is not None and not is_bound(method, module, name):
             return f"other code has replaced the method that its {type(module).__name__} runs"
     return None
