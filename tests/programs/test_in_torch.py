@@ -41,6 +41,34 @@ def all_layers_compiled(step):
     return torch.compile(eager(step), fullgraph=True)
 
 
+def cut_again_inside(step):
+    compiled = torch.compile(lambda *stacks: step(*[stack[0] for stack in stacks]), fullgraph=True, dynamic=False)
+    return eager(lambda *layer: compiled(*[x[None] for x in layer]))
+
+
+def read_before_and_after(step):
+    """What was read before the step is used only after it, which leaves the compiler free to read it late."""
+
+    def doubled(layer):
+        return [x.detach().float() * 2 for x in layer]
+
+    def changes(before, layer):
+        return [old - new for old, new in zip(before, doubled(layer), strict=True)]
+
+    @torch.compile(fullgraph=True)
+    def compiled(*layer):
+        before = doubled(layer)
+        return step(*layer), changes(before, layer)
+
+    def run(*layer):
+        before = doubled(layer)
+        outs, changed = compiled(*layer)
+        torch.testing.assert_close(changed, changes(before, layer), equal_nan=True)
+        return outs
+
+    return eager(run)
+
+
 def checkpointed(step):
     def run(*layer):
         return checkpoint(step, *layer, use_reentrant=False) if layer[0].requires_grad else step(*layer)
@@ -61,7 +89,15 @@ def reduced_overhead(step):
     return run
 
 
-PROGRAMS = [eager, each_layer_compiled, each_layer_compiled_for_any_length, all_layers_compiled, checkpointed]
+PROGRAMS = [
+    eager,
+    each_layer_compiled,
+    each_layer_compiled_for_any_length,
+    all_layers_compiled,
+    checkpointed,
+    cut_again_inside,
+    read_before_and_after,
+]
 
 
 def flat(layers):

@@ -6,81 +6,51 @@ view lies relative to its own. Those must be dense from the start of their stora
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from shared_specs._backends import warn_once
 from shared_specs._checks import dtype_name
-from torch_rope._runtime import calls, compat, mutation, overlap, plans, repeats
+from torch_rope._runtime import calls, compat, mutation, overlap, places, plans, repeats
 from torch_rope._runtime.calls import Call
 from torch_rope._runtime.op import LIBRARY, TAGS, Op, Tensors, flatten, overwritten
 
-# For a traced view whose dtype is another than that of its memory, the tensor that it was made from.
-_allocations = WeakTensorKeyDictionary()
-
-
-def note_allocations(targets: Tensors, allocations: Tensors) -> None:
-    for x, allocation in zip(targets, allocations, strict=True):
-        if allocation is not x:
-            _allocations[x] = allocation
-
-
-def as_allocated(x: torch.Tensor) -> torch.Tensor:
-    """The same elements, as the tensor that they are a view of if possible. A write to a view of that copies it."""
-    allocation = _allocations.get(x, x)
-    if allocation.itemsize == x.itemsize and _geometry(allocation) == _geometry(x):
-        x = allocation
-    if x in _allocations or ((base := compat.compiled_base(x)) is not None and base is not x):
-        warn_once(
-            "rope-kernels cannot keep torch.compile from copying a cache at each step: it is cut from a larger tensor "
-            "outside the compiled function, and cut or viewed again inside. Do both in the same place."
-        )
-    return x
-
-
-def _geometry(x: torch.Tensor) -> list[tuple[int, ...]]:
-    return [compat.examples(sizes) for sizes in (x.shape, x.stride(), [x.storage_offset()])]
-
 
 def _base(x: torch.Tensor) -> Any:
-    return compat.compiled_base(_allocations.get(x, x))
+    place = places.of(x)
+    return compat.compiled_base(x if place is None or place.whole.dtype == x.dtype else place.whole)
 
 
 def can_record(op: Op[Any], given: Any) -> bool:
     pairs = [(x, _base(x)) for x in overwritten(op, given)]
-    return all(base is not None and _is_dense(base) and _offset(x, base) is not None for x, base in pairs)
+    return all(base is not None and overlap.is_dense(base) and _offset(x) is not None for x, base in pairs)
 
 
-def _offset(x: torch.Tensor, base: torch.Tensor) -> Any:
-    """In whole strides of `base`, or None. Inductor would read a view's own symbolic offset from a copy, and get 0."""
+def _offset(x: torch.Tensor) -> Any:
+    """None if it is not known. Inductor would read a view's own symbolic offset from a copy, and get 0."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     if isinstance(offset := x.storage_offset(), int):
         return offset
-    (rest,), steps, found = compat.examples([offset]), compat.examples(base.stride()), 0
-    for dim in sorted((dim for dim, step in enumerate(steps) if step), key=lambda dim: -steps[dim]):
-        count, rest = divmod(rest, steps[dim])
-        found += count * base.stride(dim)
+    if (place := places.of(x)) is None:
+        return None
+    (start,) = compat.examples([place.whole.storage_offset()])
+    found = start * place.whole.itemsize // x.itemsize + place.offset
     return found if statically_known_true(found == offset) else None
-
-
-def _is_dense(base: torch.Tensor) -> bool:
-    shape, strides, (offset,) = _geometry(base)
-    return offset == 0 and overlap.span(shape, strides) == math.prod(shape) and not overlap.repeats_memory(base)
 
 
 def record(op: Op[Any], given: Any) -> Tensors:
     """The results are made here, because the compiler reuses the memory only of an operator that returns no list."""
+    from torch_rope._runtime.compat import inductor
+
+    inductor.add_writer(torch.ops.rope_kernels._overwrite.default)
     targets, outs = overwritten(op, given), op.outputs(given)
     bases: dict[int, Any] = {}
     views = []
     for x in targets:
         base = bases.setdefault(storage := compat.storage_number(x), _base(x))
-        views += [list(bases).index(storage), x.ndim, _offset(x, base), *x.shape, *x.stride(), *base.stride()]
+        views += [list(bases).index(storage), x.ndim, _offset(x), *x.shape, *x.stride(), *base.stride()]
     dtypes, others = " ".join(map(dtype_name, targets)), flatten(given)[len(targets) :]
     torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, calls.text(op, given))
     torch.autograd.graph.increment_version(targets)
@@ -92,11 +62,9 @@ def _overwrite(bases: Tensors, views: Sequence[int], dtypes: str, others: Tensor
     for name in dtypes.split():
         base, ndim, offset = bases[next(numbers)], next(numbers), next(numbers)
         shape, strides, expected = ([next(numbers) for _ in range(count)] for count in (ndim, ndim, base.ndim))
-        if any(size > 1 and a != b for size, a, b in zip(base.shape, base.stride(), expected, strict=True)):
+        if not places.has_strides(base, expected):
             raise RuntimeError("the compiler changed the strides of a tensor that is overwritten; use inplace=False")
-        if base.dtype != (dtype := getattr(torch, name)):
-            base = base.as_strided([base.nbytes // dtype.itemsize * dtype.itemsize // base.itemsize], [1]).view(dtype)
-        targets.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+        targets.append(places.view(base, getattr(torch, name), offset, shape, strides))
     launch(targets, others, outs, text)
 
 

@@ -4,11 +4,13 @@ Dynamo cannot follow dispatch, with its caches, locks and warning. It records on
 compiler's next stage opens up: into the kernel's operator, or into plain torch that it can fuse.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from shared_specs import __version__
 from shared_specs._values import choice
-from torch_rope._runtime import backends, calls, compat, compiled_writes, dispatch, sharding
+from torch_rope._runtime import backends, calls, compat, dispatch, places, sharding
 from torch_rope._runtime.op import LIBRARY, Given, Op, Tensors, flatten, overwritten
 
 
@@ -23,18 +25,19 @@ def _overwrite(
     text: str,
     backend: str,
     version: str,
-    allocations: Tensors | None = None,
+    wholes: Tensors | None = None,
+    numbers: Sequence[int] = (),
     sharing: str = "",
 ) -> list[torch.Tensor]:
-    """`tracing` adds the last two arguments once the graph is complete."""
-    compiled_writes.note_allocations(targets, allocations or targets)
+    """`tracing` adds the last three arguments once the graph is complete."""
+    places.note(targets, wholes or targets, numbers)
     return dispatch.run_text([*targets, *others], text, backend)
 
 
 LIBRARY.define("_run(Tensor[] tensors, str op, str backend, str version) -> Tensor[]")
 LIBRARY.define(
-    "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, Tensor[]? allocations=None, "
-    'str sharing="") -> Tensor[]'
+    "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, Tensor[]? wholes=None, "
+    'SymInt[] numbers=[], str sharing="") -> Tensor[]'
 )
 LIBRARY.impl("_run", _run, "CompositeImplicitAutograd")
 LIBRARY.impl("_run_", _overwrite, "CompositeImplicitAutograd")

@@ -1,6 +1,7 @@
 """Whether tensors share memory."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +48,12 @@ def repeats_memory(x: torch.Tensor) -> bool:
             return x.numel() > 0
         reach += stride * (size - 1)
     return False
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether it fills its storage from the start, without gaps."""
+    shape, strides, (offset,) = map(compat.examples, (x.shape, x.stride(), [x.storage_offset()]))
+    return offset == 0 and span(shape, strides) == math.prod(shape) and not repeats_memory(x)
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor, real: bool) -> bool:

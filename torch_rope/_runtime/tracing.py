@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from torch_rope._runtime import compat, dispatch, overlap
+from torch_rope._runtime import compat, dispatch, overlap, places
+from torch_rope._runtime.compat import dynamo
 
 _Node = torch.fx.Node
 _MOST_PINNED = 4  # half of the programs that Dynamo keeps of a function
@@ -33,7 +34,7 @@ def is_exporting() -> bool:
 
 @torch.compiler.assume_constant_result
 def watch_writes() -> bool:
-    compat.before_compiling(_prepare_writes)
+    dynamo.before_compiling(_prepare_writes)
     return True
 
 
@@ -42,24 +43,37 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
     opaque = graph.graph.find_nodes(op="call_function", target=run_text)
     sharing = _guard_sharing(graph, {_storage(target) for call in (*calls, *opaque) for target in call.args[0]})
     for call in calls:
-        call.update_kwarg("allocations", [_allocation(target) for target in call.args[0]])
+        found = [_place(target, call) for target in call.args[0]]
+        call.update_kwarg("wholes", [whole for whole, _ in found])
+        call.update_kwarg("numbers", [number for _, numbers in found for number in numbers])
         call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
     graph.recompile()
 
 
 def _storage(node: Any) -> int | None:
-    value = compat.traced_value(node)
+    value = dynamo.traced_value(node)
     value = value[0] if isinstance(value, (tuple, list)) and value else value  # as from `split`
     return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
 
 
-def _allocation(target: _Node) -> _Node:
-    """The tensor that `target` is a view of, if that has another dtype. The compiler's next stage cannot find it."""
-    found = target
-    while found.args and isinstance(parent := found.args[0], _Node) and _storage(parent) == _storage(target):
-        found = parent
-    value = compat.traced_value(found)
-    return found if isinstance(value, torch.Tensor) and value.dtype != compat.traced_value(target).dtype else target
+def _place(target: _Node, call: _Node) -> tuple[_Node, list[Any]]:
+    """The tensor that `target` was cut from, and the numbers that `places` reads. Itself, if those are unknown."""
+    chain = [target]
+    while chain[-1].args and isinstance(parent := chain[-1].args[0], _Node) and _storage(parent) == _storage(target):
+        chain.append(parent)
+    whole = [node for node in chain if isinstance(dynamo.traced_value(node), torch.Tensor)][-1]
+    if whole is target or any(_changes_geometry(user) for node in chain for user in node.users):
+        return target, []
+    numbers = places.numbers(dynamo.traced_value(target), dynamo.traced_value(whole))
+    nodes = numbers and dynamo.computed_before(call, numbers)
+    return (whole, nodes) if nodes else (target, [])
+
+
+def _changes_geometry(node: _Node) -> bool:
+    """As `x.t_()` does. Dynamo then keeps only the last geometry of x."""
+    packet: Any = getattr(torch.ops.aten, getattr(node.target, "__name__", str(node.target)).partition(".")[0], None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | None]) -> str:
@@ -68,16 +82,19 @@ def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | No
     inputs = [node for node in placeholders if _storage(node) is not None and _storage(node) in overwritten]
     if len(inputs) < 2:
         return ""
-    examples = list(map(compat.real_value, inputs))
+    examples = list(map(dynamo.real_value, inputs))
     storages = list(map(compat.storage_number, examples))
     merged = [node for node, storage in zip(inputs, storages, strict=True) if storages.count(storage) > 1]
-    if merged and compat.earlier_programs() >= _MOST_PINNED and _can_be_apart(*examples) and compat.pass_apart(merged):
-        compat.guard_inputs(inputs, _can_be_apart, _REASON)
+    # They would be merged into their base. Unless that is dense, a write to a view of it copies all of it.
+    can_merge = all(overlap.is_dense(base) for x in examples if (base := compat.base(x)) is not x)
+    can_pin = can_merge and dynamo.earlier_programs() < _MOST_PINNED
+    if merged and not can_pin and _can_be_apart(*examples) and dynamo.pass_apart(merged):
+        dynamo.guard_inputs(inputs, _can_be_apart, _REASON)
         return "apart"
     for node in merged:  # Inductor reads a merged input wrongly if its offset is symbolic.
-        compat.constant(compat.traced_value(node).storage_offset())
+        compat.constant(dynamo.traced_value(node).storage_offset())
     traced = _sharing(*examples)
-    compat.guard_inputs(inputs, lambda *tensors: _sharing(*tensors) == traced, _REASON)
+    dynamo.guard_inputs(inputs, lambda *tensors: _sharing(*tensors) == traced, _REASON)
     return repr(traced)
 
 

@@ -190,7 +190,9 @@ def test_a_compiled_call_takes_empty_lists():
     assert q.shape == (0, 2, 16) and torch.equal(cache, tensor(3, 4, 2, 32))
 
 
-@pytest.mark.parametrize(("program", "layer"), [("eager", 0), ("compiled", 0), ("compiled", 1), ("exported", 1)])
+@pytest.mark.parametrize(
+    ("program", "layer"), [("eager", 0), ("compiled", 0), ("compiled", 1), ("cut again", 1), ("exported", 1)]
+)
 def test_a_call_that_is_all_padding_loses_no_write_of_another_thread(program, layer):
     """On a GPU, each thread has a stream of its own."""
     cache, x, rounds = torch.zeros(2, 2, 4, 8, 4096, device=DEVICE)[layer], tensor(2, 8, 2048), 300
@@ -198,6 +200,7 @@ def test_a_call_that_is_all_padding_loses_no_write_of_another_thread(program, la
 
     class Pad(torch.nn.Module):
         def forward(self, cache, slots):
+            cache = cache[:1] if program == "cut again" else cache
             return torch_rope.cache.write(x, x, x, cache, None, slots, SPEC, slots, backend="torch").q
 
     def keep_padding():
@@ -207,7 +210,7 @@ def test_a_call_that_is_all_padding_loses_no_write_of_another_thread(program, la
 
     torch.compiler.reset()
     step = torch.export.export(Pad(), (cache, slots)).module() if program == "exported" else Pad()
-    step = torch.compile(step, fullgraph=True) if program == "compiled" else step
+    step = torch.compile(step, fullgraph=True) if program in ("compiled", "cut again") else step
     step(cache, slots)
     with ThreadPoolExecutor(1) as pool:
         padding = pool.submit(keep_padding)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_rope
-from shared_specs import RopeSpec, _backends
+from shared_specs import RopeSpec
 from tests.covering import covering, exhaustive
 from tests.machine import DEVICE, run
 from tests.runtime.torch_side import spy
@@ -118,34 +118,89 @@ def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, infe
     assert len(launches) == (backend == "triton" and name != "cut outside")
 
 
+def _store(k, v, scale=1):
+    x = torch.arange(32.0, device=DEVICE).view(2, 2, 8) * scale
+    return torch_rope.cache.write(x, x + 1, x + 2, k, v, count(2, 1), SPEC, count(2), backend="triton").q
+
+
+def _twice(layer):
+    seen = []
+    for scale in (2, 3):
+        before = layer[0, 0] * scale
+        _store(*layer.unbind(1), scale)
+        seen.append(before - layer[0, 0])
+    return seen
+
+
+def _from_a_clone(layer):
+    before = layer[0].clone()
+    return _store(layer[:, 0], layer[:, 1]), before - layer[0]
+
+
+def _from_another_dtype(layer):
+    before = layer.view(torch.int16)[0] ^ 1
+    return _store(layer[:, 0], layer[:, 1]), (before ^ layer.view(torch.int16)[0]) == 1
+
+
+def _in_a_new_cache(layer):
+    new = layer[:2] @ torch.eye(8, device=DEVICE)
+    before = new * 2
+    return _store(new[:, 0], new[:, 1]), before - new
+
+
+def _as_halves(layer):
+    return _store(*layer.view(torch.bfloat16)[..., :8].unbind(1))
+
+
+# A pool is `[layers, pages, 2, page_size, heads, width]`. Each has what is cut from it outside, and the step.
+_STEPS = {
+    "whole": (lambda pool, at: [pool[0]], _twice),
+    "cut twice": (lambda pool, at: [pool[at]], _twice),
+    "with gaps": (lambda pool, at: [pool[at, ::2]], _twice),
+    "cloned": (lambda pool, at: [pool[at]], _from_a_clone),
+    "read as bits": (lambda pool, at: [pool[at]], _from_another_dtype),
+    "made inside": (lambda pool, at: [pool[at]], _in_a_new_cache),
+    "viewed inside": (lambda pool, at: [pool[at].view(torch.uint8)], _as_halves),
+    "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), _store),
+    "numbered": (lambda pool, at: [pool, at], lambda pool, at: _twice(pool[at])),
+    "cut and numbered": (lambda pool, at: [pool[1:], at - 1], lambda pool, at: _twice(pool[at])),
+}
+
+
+_QUICK = ("cut twice", "cloned", "made inside", "numbered")
+
+
 @pytest.mark.slow
-def test_a_cache_that_is_cut_outside_is_read_and_written_in_order_without_a_copy():
-    def step(x, cache):
-        seen = []
-        for scale in (2, 3):
-            before = cache[0, 1] * scale
-            torch_rope.cache.write(x, x * scale, -x, cache, None, count(2), SPEC, count(2), backend="torch")
-            seen.append(before + cache[0, 0])
-        return seen
+@covering(
+    name=[name if name in _QUICK else exhaustive(name) for name in _STEPS],
+    dynamic=[None, exhaustive(True)],
+    inference=[False, True],
+)
+def test_a_cache_is_read_and_written_in_order_without_a_copy(name, dynamic, inference):
+    outside, step = _STEPS[name]
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    with torch.inference_mode(inference):
+        got, wanted = (tensor(4, _PAGES // 8, 2, 4, 2, 8).bfloat16().float() for _ in range(2))
+        for at in (2, 3, 1):
+            torch.testing.assert_close(compiled(*outside(got, at)), step(*outside(wanted, at)), atol=1e-4, rtol=1e-5)
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            compiled(*outside(got, 1))
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-5)
+    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 8
 
-    compiled, x = torch.compile(step, fullgraph=True), tensor(2, 2, 8)
-    got, wanted = tensor(_PAGES, 2, 4, 2, 16), tensor(_PAGES, 2, 4, 2, 16)
-    torch.testing.assert_close((compiled(x, got[:, 1]), got), (step(x, wanted[:, 1]), wanted))
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        compiled(x, got[:, 0])
-    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 32
 
-
-def test_a_cache_that_is_cut_outside_and_again_inside_is_right_and_warns_of_its_copy(monkeypatch):
-    monkeypatch.setattr(_backends, "_warned", set())
-
+@covering(compiler=["aot_eager", exhaustive("inductor")], dynamic=[None, True])
+def test_a_layer_may_be_changed_in_other_ways_around_a_write(compiler, dynamic):
     def step(layer):
-        return write(*layer.unbind(1), "torch")
+        k, v = layer[:, 0], layer[:, 1]
+        layer.mul_(2)
+        _store(k, v)
+        _store(layer[1:, 1], layer[1:, 0], 2)
+        return k.transpose_(2, 1).sum(0)
 
-    got, wanted = tensor(2, 3, 2, 4, 2, 8), tensor(2, 3, 2, 4, 2, 8)
-    with pytest.warns(RuntimeWarning, match="copying a cache at each step"):
-        q = torch.compile(step, fullgraph=True, backend="aot_eager")(got[1])
-    torch.testing.assert_close((q, got), (step(wanted[1]), wanted))
+    got, wanted = tensor(3, 2, 2, 2, 2, 8), tensor(3, 2, 2, 2, 2, 8)
+    compiled = torch.compile(step, fullgraph=True, backend=compiler, dynamic=dynamic)
+    torch.testing.assert_close((compiled(got[:, 1]), got), (step(wanted[:, 1]), wanted), atol=1e-4, rtol=1e-5)
 
 
 _FROM_DISK = """

@@ -1,8 +1,11 @@
-"""Every private API of PyTorch and Triton that the package uses, with a safe answer where one can go away."""
+"""Every private API of PyTorch and Triton that the package uses, with a safe answer where one can go away.
+
+`dynamo` and `inductor` load the compiler, so they are imported only while it runs.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -202,77 +205,6 @@ def compiled_base(tensor: Any) -> torch.Tensor | None:
 def storage_number(tensor: Any) -> int:
     """A number that only the aliases of a tensor share, be it real or traced."""
     return unwrapped(tensor.elem if type(tensor).__name__ == "FunctionalTensor" else tensor).untyped_storage()._cdata
-
-
-def _translator() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx()
-
-
-def before_compiling(edit: Callable[[torch.fx.GraphModule], None]) -> None:
-    """Has Dynamo call `edit` once on the graph that it is tracing, when that is complete."""
-    output = _translator().output
-    if edit not in output.register_finalizer_fns:
-        output.add_graph_finalizer(edit)
-
-
-@functools.cache
-def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
-    """Lets Inductor overwrite the first argument of `by_value`, where that is not read again, by calling `writer`.
-
-    Its pass wants `in_place`, an operator that returns that argument, which it cannot call.
-    """
-    from torch._inductor import lowering
-    from torch._inductor.fx_passes import reinplace
-
-    def lower(target: Any, *rest: Any) -> Any:
-        lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
-        return target
-
-    lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
-    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0)
-
-
-def traced_value(node: Any) -> Any:
-    """The fake tensor of a node of Dynamo's graph."""
-    return node.meta.get("example_value")
-
-
-def guard_inputs(inputs: Sequence[torch.fx.Node], holds: Callable[..., bool], otherwise: str) -> None:
-    """Has Dynamo run this graph only on inputs of which `holds` is true. Its logs give `otherwise` as the reason."""
-    from torch._dynamo.guards import _get_closure_vars, install_guard
-
-    sources = [node.meta["grapharg"].source for node in inputs]
-
-    def build(builder: Any, _: Any) -> None:
-        names = ", ".join([source.name for source in sources])
-        scope = {**_get_closure_vars(), "rope_kernels_guard": holds}
-        builder.add_python_lambda_leaf_guard_to_root([f"rope_kernels_guard({names})"], [f"{names} {otherwise}"], scope)
-
-    install_guard(sources[0].make_guard(build))
-
-
-def real_value(node: torch.fx.Node) -> Any:
-    """The tensor that an input of Dynamo's graph has in the call being traced."""
-    return node.meta["grapharg"].example
-
-
-def earlier_programs() -> int:
-    """How often Dynamo has compiled the function that it is tracing."""
-    compile_id: Any = torch._guards.CompileContext.current_compile_id()
-    return compile_id.frame_compile_id or 0
-
-
-def pass_apart(inputs: Sequence[torch.fx.Node]) -> bool:
-    """Shows the compiler each input in a storage of its own, over the same memory. False if that has no effect."""
-    output = _translator().output
-    for node in inputs:
-        argument, x = node.meta["grapharg"], real_value(node)
-        twin = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
-        output.tracing_context.tensor_to_context[twin] = output.tracing_context.tensor_to_context[x]
-        argument._example = argument.example_strong_ref = twin
-    return {id(real_value(node)) for node in inputs} <= set(map(id, output.example_inputs()))
 
 
 def add_scale_dtype(serialiser: Any) -> None:

@@ -1,0 +1,53 @@
+"""Where a view lies in the tensor that it was cut from, for a write that torch.compile traces.
+
+Dynamo knows that, so `tracing` adds it to the call. The compiler's next stage does not: it loses a view that has
+another dtype, and changes the strides and offset of a tensor once that has been written.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from torch_rope._runtime.op import Tensors
+
+_noted = WeakTensorKeyDictionary()
+
+
+class Place(NamedTuple):
+    whole: torch.Tensor
+    offset: Any  # from the start of `whole`, in elements of the view
+    strides: Sequence[Any]
+    whole_strides: Sequence[Any]
+
+
+def numbers(x: torch.Tensor, whole: torch.Tensor) -> list[Any] | None:
+    """What `note` reads for `x`. None if `whole` starts inside one of its elements."""
+    distance = x.storage_offset() * x.itemsize - whole.storage_offset() * whole.itemsize
+    if x.itemsize > whole.itemsize and distance % x.itemsize != 0:
+        return None
+    return [distance // x.itemsize, *x.stride(), *whole.stride()]
+
+
+def note(targets: Tensors, wholes: Tensors, all_numbers: Sequence[Any]) -> None:
+    """A target that is its own whole has no numbers."""
+    rest = iter(all_numbers)
+    for x, whole in zip(targets, wholes, strict=True):
+        if whole is not x:
+            _noted[x] = Place(whole, next(rest), *([next(rest) for _ in y.shape] for y in (x, whole)))
+
+
+def of(x: torch.Tensor) -> Place | None:
+    return _noted.get(x)
+
+
+def has_strides(whole: torch.Tensor, strides: Sequence[int]) -> bool:
+    return all(size < 2 or a == b for size, a, b in zip(whole.shape, whole.stride(), strides, strict=True))
+
+
+def view(
+    whole: torch.Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    start = whole if whole.dtype == dtype else whole.as_strided([0], [1]).view(dtype)
+    return start.as_strided(shape, strides, start.storage_offset() + offset)
