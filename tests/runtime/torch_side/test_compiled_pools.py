@@ -142,6 +142,21 @@ def _from_another_dtype(layer):
     return _store(layer[:, 0], layer[:, 1]), (before ^ layer.view(torch.int16)[0]) == 1
 
 
+def _between_writes_of_bytes(layer):
+    cache = layer.view(torch.float32)
+    _store(cache[:, 0], cache[:, 1])
+    between = cache[0, 0] * 2
+    _store(cache[:, 0], cache[:, 1], 2)
+    return cache[0, 0] - between, between + 1
+
+
+def _beside_other_loops(layer):
+    """Inductor fuses the last read with the rotation, whose loop has another shape."""
+    x = layer[5, 0, :2] * 2
+    q = torch_rope.cache.write(x, x + 1, x + 2, layer[:, 0], layer[:, 1], count(2, 1), SPEC, count(2)).q
+    return q - x, x - layer[0, 1, 1:3]
+
+
 def _in_a_new_cache(layer):
     new = layer[:2] @ torch.eye(8, device=DEVICE)
     before = new * 2
@@ -159,6 +174,8 @@ _STEPS = {
     "with gaps": (lambda pool, at: [pool[at, ::2]], _twice),
     "cloned": (lambda pool, at: [pool[at]], _from_a_clone),
     "read as bits": (lambda pool, at: [pool[at]], _from_another_dtype),
+    "read between": (lambda pool, at: [pool[at].view(torch.uint8)], _between_writes_of_bytes),
+    "read after": (lambda pool, at: [pool[at]], _beside_other_loops),
     "made inside": (lambda pool, at: [pool[at]], _in_a_new_cache),
     "viewed inside": (lambda pool, at: [pool[at].view(torch.uint8)], _as_halves),
     "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), _store),

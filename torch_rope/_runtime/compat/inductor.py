@@ -1,15 +1,20 @@
 """The private APIs of Inductor, by which it runs an operator in place and in the program's order."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import lowering, pattern_matcher
+from torch._inductor import ir, lowering, pattern_matcher
+from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx import Node
+from torch.utils._ordered_set import OrderedSet
 
 
 @functools.cache
@@ -19,9 +24,8 @@ def add_writer(writer: Any) -> None:
     call = lowering.lowerings[writer]
 
     def lower(bases: Any, *rest: Any, **named: Any) -> Any:
-        for base in bases:
-            _finish_reads(base)
-        return call(bases, *rest, **named)
+        with _after_the_reads_of(bases):
+            return call(bases, *rest, **named)
 
     def targets(node: Node) -> list[Node]:
         return list(node.kwargs["_all_bases"]) if node.args[0] is writer else []  # type: ignore[arg-type]
@@ -38,8 +42,10 @@ def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
     """
 
     def lower(target: Any, *rest: Any) -> Any:
-        _finish_reads(target)
-        lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
+        if not ir.is_storage_and_layout(target):  # The writer would get a copy that nothing reads.
+            target = lowering.clone(target)
+        with _after_the_reads_of([target]):
+            lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
         return target
 
     lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
@@ -47,17 +53,45 @@ def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
     _read_first(by_value, lambda node: node.args[:1])
 
 
-def _finish_reads(target: Any) -> None:
-    """Inductor puts off elementwise work. Left alone, it would do what reads the old values just after the write."""
+@contextlib.contextmanager
+def _after_the_reads_of(targets: Sequence[Any]) -> Iterator[None]:
+    """Around a write's lowering. Inductor puts off elementwise work, and would then read new values for old."""
     graph: Any = V.graph
-    target.realize()
-    names = [target.get_name()]
-    for buffer in graph.buffers:  # A view with another dtype has a name of its own.
-        if any(name in names for name in buffer.get_inputs_that_alias_output()):
-            names.append(buffer.get_name())
-    for name in names:
-        for reader in graph.name_to_users.get(name, ()):
-            reader.realize()
+    first_alias = sys.maxsize
+    for target in targets:
+        target.realize()
+        aliases = _aliases(target.get_name(), graph.buffers)
+        first_alias = min([first_alias, *aliases.values()])
+        for name in (target.get_name(), *aliases):
+            for reader in graph.name_to_users.get(name, ()):
+                reader.realize()
+    # Its scheduler misses a read through an alias, so the write waits for all that may be one.
+    earlier = [buffer.get_name() for buffer in graph.buffers[first_alias:]]
+    yield
+    graph.additional_buffer_deps[graph.operations[-1].get_operation_name()].update(earlier)
+
+
+def _aliases(name: str, buffers: Sequence[Any]) -> dict[str, int]:
+    """Views with another size of element are buffers too. The names and indices of those made since the last write."""
+    found: dict[str, int] = {}
+    for at, buffer in enumerate(buffers):
+        if name in buffer.get_mutation_names():
+            found.clear()
+        elif any(each == name or each in found for each in buffer.get_inputs_that_alias_output()):
+            found[buffer.get_name()] = at
+    return found
+
+
+def _keep_order_in_fused_loops() -> None:
+    """On a CPU, torch 2.11 forgets which write a read follows when it fuses loops of different shapes."""
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def with_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        added = OrderedSet(read for read in node.read_writes.reads if isinstance(read, (WeakDep, StarDep)))
+        recompute(node, *args, **kwargs)
+        node.set_read_writes(node.read_writes.with_read(added).rename(node.mutation_renames))
+
+    SchedulerNode.recompute_size_and_body = with_order  # type: ignore[assignment]
 
 
 def _read_first(operator: Any, targets: Callable[[Node], Any]) -> None:
@@ -106,3 +140,7 @@ def _read_a_copy(view: Node, write: Node, readers: set[Node]) -> None:
 def _until_a_mutation(node: Node) -> Iterator[Node]:
     while (node := node.next).op != "output" and not pattern_matcher.is_mutation_op(node):
         yield node
+
+
+if torch.__version__ < "2.14":
+    _keep_order_in_fused_loops()

@@ -1,0 +1,109 @@
+"""Seeded programs that read and write one pool in a random order, compiled and not.
+
+A program is a list of actions. Each takes a key and a value cache and two earlier values, and gives a new one. All are
+used only at the end, which leaves the compiler free to move them.
+"""
+
+import random
+
+import pytest
+import torch
+
+import torch_rope
+from shared_specs import RopeSpec
+from tests.covering import exhaustive
+from tests.machine import DEVICE
+
+pytestmark = pytest.mark.torch
+SPEC = RopeSpec(8)
+
+
+def slots():
+    return torch.arange(2, 0, -1, device=DEVICE)
+
+
+def write(backend):
+    return lambda k, v, x, y: (
+        torch_rope.cache.write(x / 2, x + 1, y - 2, k, v, slots(), SPEC, slots(), backend=backend).q
+    )
+
+
+def shift(backend):
+    return lambda k, v, x, y: torch_rope.cache.shift(k, slots(), SPEC, 3, backend=backend)[0, :2] + x
+
+
+def rotate_a_product(k, v, x, y):
+    product = x @ y[0, :1].expand(8, 8).tanh()
+    before = product * 2
+    return before - torch_rope.apply(product, SPEC, slots(), layout="thd", inplace=True, backend="triton")
+
+
+def rotate_the_cache(k, v, x, y):
+    return torch_rope.apply(k[0, 1:3], SPEC, slots(), layout="thd", inplace=True, backend="triton") * 2
+
+
+READS = [
+    lambda k, v, x, y: k[0, 1:3],
+    lambda k, v, x, y: k[0, 1:3] * 2,
+    lambda k, v, x, y: v[0, 1:3].clone(),
+    lambda k, v, x, y: v[0, slots()],
+    lambda k, v, x, y: k[:2, 1:3].sum(0),
+    lambda k, v, x, y: k[0, 1:3] @ torch.eye(8, device=DEVICE),
+    lambda k, v, x, y: (k[0, 1:3].view(torch.int16) | 1).view(torch.float32),
+    lambda k, v, x, y: torch.cat([v[0, 2:3], k[0, 1:2]]),
+    lambda k, v, x, y: k[0].split(2)[0] + x,
+    lambda k, v, x, y: x - y * v[0, 1:3].tanh(),
+]
+WRITES = [write("triton"), write("torch")] * 2 + [shift("triton"), shift("torch"), rotate_a_product, rotate_the_cache]
+# The key and value caches in a layer, which is `[pages, 2, page_size, heads, width]`.
+CACHES = [
+    lambda layer: (layer[:, 0], layer[:, 1]),
+    lambda layer: (layer[1:, 1], layer[1:, 0]),
+    lambda layer: (layer[::2, 0], layer[1::2, 0]),
+]
+# What the program is given of a pool, and how it finds its layer in that.
+LAYERS = [
+    (lambda pool, at: [pool[0]], lambda layer: layer),
+    (lambda pool, at: [pool[at]], lambda layer: layer),
+    (lambda pool, at: [pool[at, ::2]], lambda layer: layer),
+    (lambda pool, at: [pool, at], lambda pool, at: pool[at]),
+    (lambda pool, at: [pool[1:], at - 1], lambda pool, at: pool[at]),
+    (lambda pool, at: [pool[0].view(torch.uint8)], lambda layer: layer.view(torch.float32)),
+    (lambda pool, at: [pool[at].view(torch.uint8)], lambda layer: layer.view(torch.float32)),
+    (lambda pool, at: [pool[at]], lambda layer: layer @ torch.eye(8, device=DEVICE)),
+]
+
+
+def draw(chance, find_layer):
+    count = chance.randint(3, 8)
+    kinds = chance.sample([WRITES, *chance.choices([READS, WRITES], [3, 2], k=count - 1)], count)
+    actions = [
+        (chance.choice(kind), chance.choice(CACHES), chance.randint(0, at), chance.randint(0, at))
+        for at, kind in enumerate(kinds)
+    ]
+    pairs = list(zip(*(chance.sample(range(count + 1), count + 1) for _ in range(2)), strict=True))
+
+    def program(x, *given):
+        layer, values = find_layer(*given), [x]
+        for action, caches, first, second in actions:
+            values.append(action(*caches(layer), values[first], values[second]))
+        return [values[first] - 2 * values[second] for first, second in pairs], x - layer[0, 0, 1:3]
+
+    return program
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [seed if seed == 9 else exhaustive(seed) for seed in range(100)])
+def test_reads_and_writes_keep_their_order(seed):
+    torch.compiler.reset()
+    torch.manual_seed(seed)
+    chance = random.Random(seed)
+    cut, find_layer = chance.choice(LAYERS)
+    program = draw(chance, find_layer)
+    compiled = torch.compile(program, fullgraph=True, dynamic=chance.choice([None, None, True]))
+    with torch.inference_mode(chance.random() < 0.4):
+        got, x = torch.randn(4, 8, 2, 4, 2, 8, device=DEVICE), torch.randn(2, 2, 8, device=DEVICE)
+        wanted = got.clone()
+        for at in (2, 3):
+            found = compiled(x, *cut(got, at)), program(x, *cut(wanted, at))
+            torch.testing.assert_close((found[0], got), (found[1], wanted), atol=1e-3, rtol=1e-3)
