@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering, pattern_matcher
+from torch._inductor import lowering, pattern_matcher
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
@@ -36,20 +36,25 @@ def add_writer(writer: Any) -> None:
 
 @functools.cache
 def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
-    """Lets Inductor overwrite the first argument of `by_value`, where that is not read again, by calling `writer`.
+    """Lets Inductor overwrite the first argument of `by_value`, an input that is not read again, by calling `writer`.
 
     Its pass wants `in_place`, an operator that returns that argument, which it cannot call.
     """
 
     def lower(target: Any, *rest: Any) -> Any:
-        if not ir.is_storage_and_layout(target):  # The writer would get a copy that nothing reads.
-            target = lowering.clone(target)
         with _after_the_reads_of([target]):
             lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
         return target
 
+    def writes_an_input(node: Any) -> bool:
+        """For any other tensor, the writer might get a copy that nothing reads."""
+        first = node.args[0]
+        while first.target is in_place:
+            first = first.args[0]
+        return first.op in ("placeholder", "get_attr")
+
     lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
-    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0)
+    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0, writes_an_input)
     _read_first(by_value, lambda node: node.args[:1])
 
 
