@@ -150,13 +150,6 @@ def _between_writes_of_bytes(layer):
     return cache[0, 0] - between, between + 1
 
 
-def _beside_other_loops(layer):
-    """Inductor fuses the last read with the rotation, whose loop has another shape."""
-    x = layer[5, 0, :2] * 2
-    q = torch_rope.cache.write(x, x + 1, x + 2, layer[:, 0], layer[:, 1], count(2, 1), SPEC, count(2)).q
-    return q - x, x - layer[0, 1, 1:3]
-
-
 def _in_a_new_cache(layer):
     new = layer[:2] @ torch.eye(8, device=DEVICE)
     before = new * 2
@@ -175,7 +168,6 @@ _STEPS = {
     "cloned": (lambda pool, at: [pool[at]], _from_a_clone),
     "read as bits": (lambda pool, at: [pool[at]], _from_another_dtype),
     "read between": (lambda pool, at: [pool[at].view(torch.uint8)], _between_writes_of_bytes),
-    "read after": (lambda pool, at: [pool[at]], _beside_other_loops),
     "made inside": (lambda pool, at: [pool[at]], _in_a_new_cache),
     "viewed inside": (lambda pool, at: [pool[at].view(torch.uint8)], _as_halves),
     "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), _store),
@@ -204,6 +196,17 @@ def test_a_cache_is_read_and_written_in_order_without_a_copy(name, dynamic, infe
             compiled(*outside(got, 1))
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-5)
     assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 8
+
+
+@pytest.mark.exhaustive
+def test_a_read_stays_behind_the_write_when_its_loop_is_fused_with_one_of_another_shape():
+    def step(layer, x, slots):
+        before = x - x * layer[1, 1, 1:3].tanh()
+        q = torch_rope.cache.write(x / 2, x + 1, x - 2, layer[:, 0], layer[:, 1], slots, SPEC, slots).q
+        return x - layer[0, 0, 1:3], before - q
+
+    got, wanted, rest = tensor(2, 4, 2, 4, 2, 8), tensor(2, 4, 2, 4, 2, 8), (tensor(2, 2, 8, seed=1), count(2, 1))
+    torch.testing.assert_close(torch.compile(step)(got[1], *rest), step(wanted[1], *rest), atol=1e-4, rtol=1e-5)
 
 
 @covering(compiler=["aot_eager", exhaustive("inductor")], dynamic=[None, True])
