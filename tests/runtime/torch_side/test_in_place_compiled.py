@@ -157,15 +157,15 @@ def test_an_exported_program_overwrites_and_trains(strict):
 
 
 @pytest.mark.parametrize(
-    ("cut", "is_direct"),
+    "cut",
     [
-        pytest.param(lambda x: x[:, :, 2:3], True, id="whole strides", marks=pytest.mark.slow),
-        pytest.param(lambda x: x[:, :, -1:], False, id="last head", marks=pytest.mark.exhaustive),
-        pytest.param(lambda x: x[..., -8:], False, id="last channels", marks=pytest.mark.exhaustive),
-        pytest.param(lambda x: x[1:], True, id="batch rows", marks=pytest.mark.exhaustive),
+        pytest.param(lambda x: x[:, :, 2:3], id="whole strides", marks=pytest.mark.slow),
+        pytest.param(lambda x: x[:, :, -1:], id="last head", marks=pytest.mark.exhaustive),
+        pytest.param(lambda x: x[..., -8:], id="last channels", marks=pytest.mark.exhaustive),
+        pytest.param(lambda x: x[1:], id="batch rows", marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_view_whose_offset_is_symbolic_is_the_one_overwritten(cut, is_direct):
+def test_a_view_whose_offset_is_symbolic_is_the_one_overwritten(cut):
     def run(x, backend):
         x = x * 2
         torch_rope.apply(cut(x), RopeSpec(8), count(x.shape[1]), inplace=True, backend=backend)
@@ -178,4 +178,4 @@ def test_a_view_whose_offset_is_symbolic_is_the_one_overwritten(cut, is_direct):
             out = compiled(tensor(*shape), "triton")
         torch.testing.assert_close(out, run(tensor(*shape), "torch"), atol=1e-5, rtol=1e-5)
         read, written = (found[0].arguments[name][0].data.data_ptr() for name in ("xs", "outs"))
-        assert (read == written) == is_direct
+        assert read == written
