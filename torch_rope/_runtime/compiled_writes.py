@@ -24,20 +24,9 @@ def _base(x: torch.Tensor) -> Any:
 
 def can_record(op: Op[Any], given: Any) -> bool:
     pairs = [(x, _base(x)) for x in overwritten(op, given)]
-    return all(base is not None and overlap.is_dense(base) and _offset(x) is not None for x, base in pairs)
-
-
-def _offset(x: torch.Tensor) -> Any:
-    """None if it is not known. Inductor would read a view's own symbolic offset from a copy, and get 0."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if isinstance(offset := x.storage_offset(), int):
-        return offset
-    if (place := places.of(x)) is None:
-        return None
-    (start,) = compat.examples([place.whole.storage_offset()])
-    found = start * place.whole.itemsize // x.itemsize + place.offset
-    return found if statically_known_true(found == offset) else None
+    return all(
+        base is not None and overlap.is_dense(base) and places.storage_offset(x) is not None for x, base in pairs
+    )
 
 
 def record(op: Op[Any], given: Any) -> Tensors:
@@ -50,7 +39,7 @@ def record(op: Op[Any], given: Any) -> Tensors:
     views = []
     for x in targets:
         base = bases.setdefault(storage := compat.storage_number(x), _base(x))
-        views += [list(bases).index(storage), x.ndim, _offset(x), *x.shape, *x.stride(), *base.stride()]
+        views += [list(bases).index(storage), x.ndim, places.storage_offset(x), *x.shape, *x.stride(), *base.stride()]
     dtypes, others = " ".join(map(dtype_name, targets)), flatten(given)[len(targets) :]
     torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, calls.text(op, given))
     torch.autograd.graph.increment_version(targets)

@@ -25,19 +25,21 @@ def _overwrite(
     text: str,
     backend: str,
     version: str,
-    wholes: Tensors | None = None,
+    offsets: Sequence[int] = (),
+    wholes: Sequence[torch.Tensor | None] | None = None,
     numbers: Sequence[int] = (),
     sharing: str = "",
 ) -> list[torch.Tensor]:
-    """`tracing` adds the last three arguments once the graph is complete."""
-    places.note(targets, wholes or targets, numbers)
+    """`tracing` adds the last four arguments once the graph is complete."""
+    if wholes:
+        places.note(targets, offsets, wholes, numbers)
     return dispatch.run_text([*targets, *others], text, backend)
 
 
 LIBRARY.define("_run(Tensor[] tensors, str op, str backend, str version) -> Tensor[]")
 LIBRARY.define(
-    "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, Tensor[]? wholes=None, "
-    'SymInt[] numbers=[], str sharing="") -> Tensor[]'
+    "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, SymInt[] offsets=[], "
+    'Tensor?[]? wholes=None, SymInt[] numbers=[], str sharing="") -> Tensor[]'
 )
 LIBRARY.impl("_run", _run, "CompositeImplicitAutograd")
 LIBRARY.impl("_run_", _overwrite, "CompositeImplicitAutograd")

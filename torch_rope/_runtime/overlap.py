@@ -56,6 +56,18 @@ def is_dense(x: torch.Tensor) -> bool:
     return offset == 0 and span(shape, strides) == math.prod(shape) and not repeats_memory(x)
 
 
+def are_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """For real tensors, of which there may be hundreds. Each is compared only with those that reach past its start."""
+    reaching: list[tuple[int, torch.Tensor]] = []
+    for x in sorted(tensors, key=torch.Tensor.data_ptr):
+        start = x.data_ptr()
+        reaching = [(end, y) for end, y in reaching if end > start]
+        if any(share_memory(y, x, real=True) for _, y in reaching):
+            return False
+        reaching.append((start + (x.nbytes if x.is_contiguous() else span(x.shape, x.stride()) * x.itemsize), x))
+    return True
+
+
 def share_memory(first: torch.Tensor, second: torch.Tensor, real: bool) -> bool:
     if real:
         return _extents_overlap(_extent(first), _extent(second), second.data_ptr() - first.data_ptr())

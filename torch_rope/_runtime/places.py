@@ -12,7 +12,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_rope._runtime.op import Tensors
 
-_noted = WeakTensorKeyDictionary()
+_offsets = WeakTensorKeyDictionary()
+_places = WeakTensorKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -23,23 +24,35 @@ class Place(NamedTuple):
 
 
 def numbers(x: torch.Tensor, whole: torch.Tensor) -> list[Any] | None:
-    """What `note` reads for `x`. None if `whole` starts inside one of its elements."""
+    """The rest of a `Place`, as one list. None if `whole` starts inside an element of `x`."""
     distance = x.storage_offset() * x.itemsize - whole.storage_offset() * whole.itemsize
     if x.itemsize > whole.itemsize and distance % x.itemsize != 0:
         return None
     return [distance // x.itemsize, *x.stride(), *whole.stride()]
 
 
-def note(targets: Tensors, wholes: Tensors, all_numbers: Sequence[Any]) -> None:
-    """A target that is its own whole has no numbers."""
+def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_numbers: Sequence[Any]) -> None:
+    """Each target has an offset in its storage, and a whole or None. Each whole has `numbers`."""
     rest = iter(all_numbers)
-    for x, whole in zip(targets, wholes, strict=True):
-        if whole is not x:
-            _noted[x] = Place(whole, next(rest), *([next(rest) for _ in y.shape] for y in (x, whole)))
+    for x, offset, whole in zip(targets, offsets, wholes, strict=True):
+        _offsets[x] = offset
+        if whole is not None:
+            place = Place(whole, next(rest), *([next(rest) for _ in y.shape] for y in (x, whole)))
+            if whole is not x:  # `contiguous` and `to` may return their argument.
+                _places[x] = place
 
 
 def of(x: torch.Tensor) -> Place | None:
-    return _noted.get(x)
+    return _places.get(x)
+
+
+def storage_offset(x: torch.Tensor) -> Any:
+    """None if it is not known. Inductor would read a view's own symbolic offset from a copy, and get 0."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if isinstance(offset := x.storage_offset(), int):
+        return offset
+    return _offsets[x] if x in _offsets and statically_known_true(_offsets[x] == offset) else None
 
 
 def has_strides(whole: torch.Tensor, strides: Sequence[int]) -> bool:

@@ -4,15 +4,15 @@ If a function overwrites an input that shares its storage with another, the comp
 offsets into the program. Dynamo never checks those offsets again, so a step that is given each layer of a pool in turn
 would write every layer into the first. So the first few programs are pinned to their offsets by a guard. Dynamo keeps
 only a few, so the next is told that the inputs are unrelated, and serves all other layers without our kernel.
+Where merging would only lead to a copy, the first program is told so.
 """
 
-import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from torch_rope._runtime import compat, dispatch, overlap, places
+from torch_rope._runtime import calls, compat, dispatch, overlap, places
 from torch_rope._runtime.compat import dynamo
 
 _Node = torch.fx.Node
@@ -39,11 +39,12 @@ def watch_writes() -> bool:
 
 
 def _prepare_writes(graph: torch.fx.GraphModule) -> None:
-    calls = graph.graph.find_nodes(op="call_function", target=torch.ops.rope_kernels._run_)
+    writes = graph.graph.find_nodes(op="call_function", target=torch.ops.rope_kernels._run_)
     opaque = graph.graph.find_nodes(op="call_function", target=run_text)
-    sharing = _guard_sharing(graph, {_storage(target) for call in (*calls, *opaque) for target in call.args[0]})
-    for call in calls:
+    sharing = _guard_sharing(graph, {_storage(target) for call in (*writes, *opaque) for target in call.args[0]})
+    for call in writes:
         found = [_place(target, call) for target in call.args[0]]
+        call.update_kwarg("offsets", [_offset(target, call) for target in call.args[0]])
         call.update_kwarg("wholes", [whole for whole, _ in found])
         call.update_kwarg("numbers", [number for _, numbers in found for number in numbers])
         call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
@@ -56,17 +57,30 @@ def _storage(node: Any) -> int | None:
     return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
 
 
-def _place(target: _Node, call: _Node) -> tuple[_Node, list[Any]]:
-    """The tensor that `target` was cut from, and the numbers that `places` reads. Itself, if those are unknown."""
+def _offset(target: _Node, call: _Node) -> Any:
+    """-1 unless it is symbolic, and the graph can compute it."""
+    offset = dynamo.traced_value(target).storage_offset()
+    nodes = dynamo.computed_before(call, [offset]) if isinstance(offset, torch.SymInt) else None
+    return nodes[0] if nodes else -1
+
+
+def _place(target: _Node, call: Any) -> tuple[_Node | None, list[Any]]:
+    """The tensor that `target` was cut from, and the numbers that `places` reads, where a write needs them.
+
+    Elsewhere they do harm: DDP may split the graph before the call, and cannot then overwrite one of two aliases.
+    """
     chain = [target]
     while chain[-1].args and isinstance(parent := chain[-1].args[0], _Node) and _storage(parent) == _storage(target):
         chain.append(parent)
-    whole = [node for node in chain if isinstance(dynamo.traced_value(node), torch.Tensor)][-1]
-    if whole is target or any(_changes_geometry(user) for node in chain for user in node.users):
-        return target, []
-    numbers = places.numbers(dynamo.traced_value(target), dynamo.traced_value(whole))
+    first = [node for node in chain if isinstance(dynamo.traced_value(node), torch.Tensor)][-1]
+    x, whole = dynamo.traced_value(target), dynamo.traced_value(first)
+    is_given_cache = first.op == "placeholder" and not calls.decode(call.args[2]).op.linear
+    is_needed = first is not target and (is_given_cache or whole.dtype != x.dtype)
+    if not is_needed or any(_changes_geometry(user) for node in chain for user in node.users):
+        return None, []
+    numbers = places.numbers(x, whole)
     nodes = numbers and dynamo.computed_before(call, numbers)
-    return (whole, nodes) if nodes else (target, [])
+    return (first, nodes) if nodes else (None, [])
 
 
 def _changes_geometry(node: _Node) -> bool:
@@ -83,14 +97,14 @@ def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | No
     if len(inputs) < 2:
         return ""
     examples = list(map(dynamo.real_value, inputs))
-    storages = list(map(compat.storage_number, examples))
-    merged = [node for node, storage in zip(inputs, storages, strict=True) if storages.count(storage) > 1]
-    # They would be merged into their base. Unless that is dense, a write to a view of it copies all of it.
-    can_merge = all(overlap.is_dense(base) for x in examples if (base := compat.base(x)) is not x)
-    can_pin = can_merge and dynamo.earlier_programs() < _MOST_PINNED
-    if merged and not can_pin and _can_be_apart(*examples) and dynamo.pass_apart(merged):
+    groups = [[examples[at] for at in group] for group in _groups(examples)]
+    merged = {node: group for node, group in zip(inputs, groups, strict=True) if len(group) > 1}
+    can_pin = dynamo.earlier_programs() < _MOST_PINNED
+    apart = [node for node, group in merged.items() if not (can_pin and _is_better_merged(group))]
+    if apart and _can_be_apart(*examples) and dynamo.pass_apart(apart):
         dynamo.guard_inputs(inputs, _can_be_apart, _REASON)
-        return "apart"
+        if len(apart) == len(merged):
+            return "apart"
     for node in merged:  # Inductor reads a merged input wrongly if its offset is symbolic.
         compat.constant(dynamo.traced_value(node).storage_offset())
     traced = _sharing(*examples)
@@ -98,20 +112,29 @@ def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | No
     return repr(traced)
 
 
-def _sharing(*tensors: torch.Tensor) -> list[tuple[int, int] | None]:
-    """For each tensor that shares its storage: the first that has it, and the tensor's own offset."""
+def _groups(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+    """For each tensor, the indices of all that have its storage."""
     owners: dict[int, list[int]] = {}
     groups = [owners.setdefault(compat.storage_number(x), []) for x in tensors]
     for at, group in enumerate(groups):
         group.append(at)
+    return groups
+
+
+def _sharing(*tensors: torch.Tensor) -> list[tuple[int, int] | None]:
+    """For each tensor that shares its storage: the first that has it, and the tensor's own offset."""
     return [
         (group[0], int(x.storage_offset())) if len(group) > 1 else None
-        for x, group in zip(tensors, groups, strict=True)
+        for x, group in zip(tensors, _groups(tensors), strict=True)
     ]
+
+
+def _is_better_merged(views: Sequence[torch.Tensor]) -> bool:
+    """Inductor copies a base that is not dense. Contiguous views are not merged, and it copies those too."""
+    bases = [base for x in views if (base := compat.base(x)) is not x]
+    return all(map(overlap.is_dense, bases)) and not all(x.is_contiguous() for x in views)
 
 
 def _can_be_apart(*tensors: torch.Tensor) -> bool:
     """Whether a write to one can change nothing in another, nor in its gradient."""
-    if not compat.has_addresses(tensors) or any(x.requires_grad for x in tensors):
-        return False
-    return not any(overlap.share_memory(*pair, real=True) for pair in itertools.combinations(tensors, 2))
+    return compat.has_addresses(tensors) and not any(x.requires_grad for x in tensors) and overlap.are_apart(tensors)

@@ -156,6 +156,14 @@ def _in_a_new_cache(layer):
     return _store(new[:, 0], new[:, 1]), before - new
 
 
+def _one_by_one(*caches):
+    x = caches[0][1, :2] * 2
+    for k, v in zip(caches[::2], caches[1::2], strict=True):
+        q = torch_rope.cache.write(x, x + 1, x + 2, k, v, count(2, 1), SPEC, count(2), backend="triton").q
+        x = (q + k[count(2)].sum(1) * v[count(2)].sum(1)).tanh()
+    return x
+
+
 def _as_halves(layer):
     return _store(*layer.view(torch.bfloat16)[..., :8].unbind(1))
 
@@ -171,6 +179,11 @@ _STEPS = {
     "made inside": (lambda pool, at: [pool[at]], _in_a_new_cache),
     "viewed inside": (lambda pool, at: [pool[at].view(torch.uint8)], _as_halves),
     "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), _store),
+    "left as it is": (
+        lambda pool, at: [pool[0, :, 0].clone(), pool[at]],
+        lambda k, layer: _store(k.contiguous(), layer[:, 1]),
+    ),
+    "listed": (lambda pool, at: pool.view(8, -1, 4, 2, 8)[:6].unbind(), _one_by_one),
     "numbered": (lambda pool, at: [pool, at], lambda pool, at: _twice(pool[at])),
     "cut and numbered": (lambda pool, at: [pool[1:], at - 1], lambda pool, at: _twice(pool[at])),
 }
@@ -192,8 +205,9 @@ def test_a_cache_is_read_and_written_in_order_without_a_copy(name, dynamic, infe
         got, wanted = (tensor(4, _PAGES // 8, 2, 4, 2, 8).bfloat16().float() for _ in range(2))
         for at in (2, 3, 1):
             torch.testing.assert_close(compiled(*outside(got, at)), step(*outside(wanted, at)), atol=1e-4, rtol=1e-5)
+        given = outside(got, 1)
         with torch.profiler.profile(profile_memory=True) as profiler:
-            compiled(*outside(got, 1))
+            compiled(*given)
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-5)
     assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 8
 

@@ -8,6 +8,7 @@ import torch
 import torch_rope
 from shared_specs import RopeSpec
 from tests.covering import covering
+from tests.machine import DEVICE
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import assert_rotated, count, tensor
 
@@ -179,3 +180,25 @@ def test_a_view_whose_offset_is_symbolic_is_the_one_overwritten(cut):
         torch.testing.assert_close(out, run(tensor(*shape), "torch"), atol=1e-5, rtol=1e-5)
         read, written = (found[0].arguments[name][0].data.data_ptr() for name in ("xs", "outs"))
         assert read == written
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_ddp_may_split_the_graph_between_a_view_and_its_rotation(backend, request):
+    class Attention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.projections = torch.nn.ModuleList(torch.nn.Linear(512, 512, device=DEVICE) for _ in range(3))
+
+        def forward(self, x):
+            q, k, v = (projection(x).view(1, 3, -1, 8) for projection in self.projections)
+            q, k = torch_rope.apply((q, k), RopeSpec(8), count(3), inplace=True, backend=backend)
+            return (q * k * v).sum()
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    torch.compiler.reset()
+    model, x = Attention(), tensor(1, 3, 512)
+    wanted = torch.autograd.grad(model(x), list(model.parameters()))
+    torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))(x).backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted, atol=1e-4, rtol=1e-4)

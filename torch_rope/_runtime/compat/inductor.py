@@ -88,7 +88,7 @@ def _aliases(name: str, buffers: Sequence[Any]) -> dict[str, int]:
 
 
 def _keep_order_in_fused_loops() -> None:
-    """On a CPU, torch 2.11 forgets which write a read follows when it fuses loops of different shapes."""
+    """On a CPU, older releases forget which write a read follows when they fuse loops of different shapes."""
     recompute = SchedulerNode.recompute_size_and_body
 
     def with_order(node: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +112,7 @@ def _read_first(operator: Any, targets: Callable[[Node], Any]) -> None:
 
 
 def _move_reads_before(write: Node, storages: set[Any]) -> None:
-    """A node that has to stay behind the write reads a copy of just its view."""
+    """A node that has to stay behind the write reads a copy of its view, which is never copied back."""
 
     def is_old(node: Node) -> bool:
         return get_node_storage(node) in storages
