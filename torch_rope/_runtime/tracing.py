@@ -39,8 +39,12 @@ def watch_writes() -> bool:
 
 
 def _prepare_writes(graph: torch.fx.GraphModule) -> None:
-    writes = graph.graph.find_nodes(op="call_function", target=torch.ops.rope_kernels._run_)
-    opaque = graph.graph.find_nodes(op="call_function", target=run_text)
+    """A checkpoint or a nested region is a graph of its own, inside this one."""
+    graphs = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    writes, opaque = (
+        [call for each in graphs for call in each.graph.find_nodes(op="call_function", target=target)]
+        for target in (torch.ops.rope_kernels._run_, run_text)
+    )
     sharing = _guard_sharing(graph, {_storage(target) for call in (*writes, *opaque) for target in call.args[0]})
     for call in writes:
         found = [_place(target, call) for target in call.args[0]]
@@ -48,7 +52,8 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
         call.update_kwarg("wholes", [whole for whole, _ in found])
         call.update_kwarg("numbers", [number for _, numbers in found for number in numbers])
         call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
-    graph.recompile()
+    for each in graphs:
+        each.recompile()
 
 
 def _storage(node: Any) -> int | None:

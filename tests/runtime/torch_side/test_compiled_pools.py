@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torch_rope
 from shared_specs import RopeSpec
@@ -35,12 +36,17 @@ def shift(k, v, backend):
     return torch_rope.cache.shift(k, count(2, 1), SPEC, 5, backend=backend) + v
 
 
+def checkpointed_write(k, v, backend):
+    with torch.no_grad():
+        return checkpoint(write, k, v, backend, use_reentrant=False)
+
+
 def effects(step, backend, pool):
     return [step(*pool[layer].unbind(1), backend) for layer in range(len(pool))], pool
 
 
 @covering(
-    step=[write, rotate, shift],
+    step=[write, rotate, shift, checkpointed_write],
     backend=["triton", "torch"],
     compiler=["aot_eager", exhaustive("inductor")],
     dynamic=[None, True],

@@ -188,17 +188,20 @@ def test_ddp_may_split_the_graph_between_a_view_and_its_rotation(backend, reques
     class Attention(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.projections = torch.nn.ModuleList(torch.nn.Linear(512, 512, device=DEVICE) for _ in range(3))
+            self.q, self.k, self.v, self.out = (torch.nn.Linear(768, 768, False, DEVICE) for _ in range(4))
 
         def forward(self, x):
-            q, k, v = (projection(x).view(1, 3, -1, 8) for projection in self.projections)
-            q, k = torch_rope.apply((q, k), RopeSpec(8), count(3), inplace=True, backend=backend)
-            return (q * k * v).sum()
+            q, k, v = (projection(x).view(*x.shape[:2], -1, 64) for projection in (self.q, self.k, self.v))
+            q, k = torch_rope.apply((q, k), RopeSpec(64), count(x.shape[1]), inplace=True, backend=backend)
+            return self.out((q * k * v).flatten(2)).sum()
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     request.addfinalizer(torch.distributed.destroy_process_group)
     torch.compiler.reset()
-    model, x = Attention(), tensor(1, 3, 512)
-    wanted = torch.autograd.grad(model(x), list(model.parameters()))
-    torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))(x).backward()
-    torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted, atol=1e-4, rtol=1e-4)
+    model = Attention()
+    compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2))
+    for x in (tensor(2, 3, 768), tensor(2, 5, 768)):
+        wanted = torch.autograd.grad(model(x), list(model.parameters()))
+        model.zero_grad()
+        compiled(x).backward()
+        torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted, atol=1e-4, rtol=1e-4)
