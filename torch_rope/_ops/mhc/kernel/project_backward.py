@@ -76,7 +76,10 @@ def mhc_project_backward(
         by_logit, next_by_logit = next_by_logit, _by_logit(given.grad, next_token, tokens, SIZES)
         zeros = tl.full([weight[0].shape[0], SIZES.block_tokens], 0, tl.float32)
         product = products.dot(weight, products.parts(by_logit.T, PRECISE), zeros).T
-        projected = columns.cut(product if PRECISE else intrinsics.narrow(product, dtype), SIZES.padded_streams)
+        # Added to a product that is already rounded, and to nothing else, the norm's small term would be rounded away.
+        if not PRECISE and given.mixed is not None:
+            product = intrinsics.narrow(product, dtype)
+        projected = columns.cut(product, SIZES.padded_streams)
 
         by_square = tl.load(given.grad + token * (SIZES.logits + 1) + SIZES.logits, real, other=0)
         by_square *= 2.0 / (N * SIZES.width)
