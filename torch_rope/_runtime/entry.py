@@ -30,7 +30,7 @@ def _overwrite(
     numbers: Sequence[int] = (),
     sharing: str = "",
 ) -> list[torch.Tensor]:
-    """`tracing` adds the last four arguments once the graph is complete."""
+    """`placing` and `tracing` add the last four arguments to the recorded call."""
     if wholes:
         places.note(targets, offsets, wholes, numbers)
     return dispatch.run_text([*targets, *others], text, backend)
@@ -53,7 +53,7 @@ def run(op: Op[Given], given: Given, backend: str) -> Tensors:
         return sharding.on_shards(op, given, lambda local: run(op, local, backend))
     if not torch.compiler.is_dynamo_compiling():
         return dispatch.run(op, given, backend)
-    from torch_rope._runtime import tracing
+    from torch_rope._runtime import placing, tracing
 
     text = calls.text(op, given)
     is_exporting = tracing.is_exporting()
@@ -65,5 +65,7 @@ def run(op: Op[Given], given: Given, backend: str) -> Tensors:
     # Unlike an opaque function, an operator leaves the graph fit for the compiler's disk cache.
     if op.overwrites:
         targets = overwritten(op, given)
-        return torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], text, backend, __version__)
+        outs = torch.ops.rope_kernels._run_(targets, tensors[len(targets) :], text, backend, __version__)
+        placing.place_last_write()
+        return outs
     return torch.ops.rope_kernels._run(tensors, text, backend, __version__)

@@ -20,7 +20,7 @@ def refuse(op: Op[Any], given: Any) -> None:
         refuse_overlap(op, given)
     targets, real = overwritten(op, given), compat.has_addresses(tensors)
     if real and _is_read_only(targets):
-        name = next(name for name, x in _named(op, given) if x.is_inference())
+        name = next(name for name, x in named(op, given) if x.is_inference())
         raise ValueError(
             f"{name} was made in inference mode, so it cannot be overwritten outside; clone it{_or_copy(op)}"
         )
@@ -51,20 +51,21 @@ def write(targets: Tensors, values: Tensors) -> None:
 
 
 def refuse_overlap(op: Op[Any], given: Any) -> None:
-    named, count = _named(op, given), len(overwritten(op, given))
+    operands, count = named(op, given), len(overwritten(op, given))
     real = compat.has_addresses(flatten(given))
-    for name, x in named[:count]:
+    for name, x in operands[:count]:
         if overlap.repeats_memory(x):
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)} and strides {x.stride()}, so it is expanded or overlaps itself; "
                 f"clone it{_or_copy(op)}"
             )
-    for first, second in _pairs(count, len(named)):
-        if overlap.share_memory(named[first][1], named[second][1], real):
-            raise ValueError(f"{named[first][0]} and {named[second][0]} overlap in memory; clone one{_or_copy(op)}")
+    for first, second in _pairs(count, len(operands)):
+        if overlap.share_memory(operands[first][1], operands[second][1], real):
+            names = f"{operands[first][0]} and {operands[second][0]}"
+            raise ValueError(f"{names} overlap in memory; clone one{_or_copy(op)}")
 
 
-def _named(op: Op[Any], given: Any) -> list[tuple[str, torch.Tensor]]:
+def named(op: Op[Any], given: Any) -> list[tuple[str, torch.Tensor]]:
     return [(op.aliases.get(name, name), x) for name, x in by_name(given).items()]
 
 

@@ -1,6 +1,6 @@
 """Where a view lies in the tensor that it was cut from, for a write that torch.compile traces.
 
-Dynamo knows that, so `tracing` adds it to the call. The compiler's next stage does not: it loses a view that has
+Dynamo knows that, so `placing` adds it to the call. The compiler's next stage does not: it loses a view that has
 another dtype, and changes the strides and offset of a tensor once that has been written.
 """
 

@@ -8,14 +8,12 @@ Where merging would only lead to a copy, the first program is told so.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 
-from torch_rope._runtime import calls, compat, dispatch, overlap, places
+from torch_rope._runtime import compat, dispatch, overlap
 from torch_rope._runtime.compat import dynamo
 
-_Node = torch.fx.Node
 _MOST_PINNED = 4  # half of the programs that Dynamo keeps of a function
 _REASON = "are overwritten, and share memory in another way than before; pass their whole buffer, and slice it inside"
 
@@ -45,60 +43,17 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
         [call for each in graphs for call in each.graph.find_nodes(op="call_function", target=target)]
         for target in (torch.ops.rope_kernels._run_, run_text)
     )
-    sharing = _guard_sharing(graph, {_storage(target) for call in (*writes, *opaque) for target in call.args[0]})
+    sharing = _guard_sharing(graph, {dynamo.storage(target) for call in (*writes, *opaque) for target in call.args[0]})
     for call in writes:
-        found = [_place(target, call) for target in call.args[0]]
-        call.update_kwarg("offsets", [_offset(target, call) for target in call.args[0]])
-        call.update_kwarg("wholes", [whole for whole, _ in found])
-        call.update_kwarg("numbers", [number for _, numbers in found for number in numbers])
         call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
     for each in graphs:
         each.recompile()
 
 
-def _storage(node: Any) -> int | None:
-    value = dynamo.traced_value(node)
-    value = value[0] if isinstance(value, (tuple, list)) and value else value  # as from `split`
-    return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
-
-
-def _offset(target: _Node, call: _Node) -> Any:
-    """-1 unless it is symbolic, and the graph can compute it."""
-    offset = dynamo.traced_value(target).storage_offset()
-    nodes = dynamo.computed_before(call, [offset]) if isinstance(offset, torch.SymInt) else None
-    return nodes[0] if nodes else -1
-
-
-def _place(target: _Node, call: Any) -> tuple[_Node | None, list[Any]]:
-    """The tensor that `target` was cut from, and the numbers that `places` reads, where a write needs them.
-
-    Elsewhere they do harm: DDP may split the graph before the call, and cannot then overwrite one of two aliases.
-    """
-    chain = [target]
-    while chain[-1].args and isinstance(parent := chain[-1].args[0], _Node) and _storage(parent) == _storage(target):
-        chain.append(parent)
-    first = [node for node in chain if isinstance(dynamo.traced_value(node), torch.Tensor)][-1]
-    x, whole = dynamo.traced_value(target), dynamo.traced_value(first)
-    is_given_cache = first.op == "placeholder" and not calls.decode(call.args[2]).op.linear
-    is_needed = first is not target and (is_given_cache or whole.dtype != x.dtype)
-    if not is_needed or any(_changes_geometry(user) for node in chain for user in node.users):
-        return None, []
-    numbers = places.numbers(x, whole)
-    nodes = numbers and dynamo.computed_before(call, numbers)
-    return (first, nodes) if nodes else (None, [])
-
-
-def _changes_geometry(node: _Node) -> bool:
-    """As `x.t_()` does. Dynamo then keeps only the last geometry of x."""
-    packet: Any = getattr(torch.ops.aten, getattr(node.target, "__name__", str(node.target)).partition(".")[0], None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []
-    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
-
-
 def _guard_sharing(graph: torch.fx.GraphModule, overwritten: Collection[int | None]) -> str:
     """Keeps the program to inputs that share memory as these do. Returns how that is."""
     placeholders = graph.graph.find_nodes(op="placeholder")
-    inputs = [node for node in placeholders if _storage(node) is not None and _storage(node) in overwritten]
+    inputs = [node for node in placeholders if dynamo.storage(node) is not None and dynamo.storage(node) in overwritten]
     if len(inputs) < 2:
         return ""
     examples = list(map(dynamo.real_value, inputs))

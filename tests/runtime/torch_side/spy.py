@@ -4,6 +4,8 @@ import contextlib
 from typing import NamedTuple
 from unittest import mock
 
+import torch
+
 from torch_rope._runtime import arguments, compat, plans
 from torch_rope._runtime.launch import Launch
 
@@ -26,6 +28,13 @@ def launches(run=True):
 
     with mock.patch.object(Launch, "__call__", record):
         yield found
+
+
+def largest_allocation(function, *arguments):
+    """In bytes. The profiler's own sums hide a buffer that is freed before its caller returns."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        function(*arguments)
+    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
 
 
 def rotations(found):

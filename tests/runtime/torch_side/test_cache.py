@@ -150,9 +150,8 @@ def test_the_compiler_copies_no_cache(name, dtype, inference):
         got, wanted = arguments([4, -1, 9]), arguments([4, -1, 9])
         results = [(function(*given), given[1].float()) for function, given in ((compiled, got), (step, wanted))]
         torch.testing.assert_close(*results)
-        with spy.launches(run=False) as launches, torch.profiler.profile(profile_memory=True) as profiler:
-            compiled(*got)
-    largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events())
+        with spy.launches(run=False) as launches:
+            largest = spy.largest_allocation(compiled, *got)
     assert (largest < _PAGES * 64, len(launches)) == (True, is_kernel)
 
 

@@ -117,10 +117,9 @@ def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, infe
         got, wanted = (torch.zeros(2, _PAGES, 4, 2, 16, dtype=torch.uint8, device=DEVICE) for _ in range(2))
         got, wanted, x = outside(got), outside(wanted), tensor(2, 2, 8)
         torch.testing.assert_close((compiled(x, got), got), (step(x, wanted), wanted))
-        with spy.launches(run=False) as launches, torch.profiler.profile(profile_memory=True) as profiler:
-            compiled(x, got)
+        with spy.launches(run=False) as launches:
+            assert spy.largest_allocation(compiled, x, got) < _PAGES * 32
     assert wanted.any()
-    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 32
     assert len(launches) == (backend == "triton" and name != "cut outside")
 
 
@@ -170,6 +169,30 @@ def _one_by_one(*caches):
     return x
 
 
+def _after_copying_pages(layer):
+    layer[0] = layer[5]
+    layer[count(2, 6)] = layer[count(2)]
+    return _store(*layer.unbind(1))
+
+
+def _around_assignments(layer):
+    layer.view(-1, 8)[count(2, 40)] = 3
+    q = _store(*layer.unbind(1))
+    layer[1:4] = layer[:3].clone()
+    layer[0, 1].mul_(2)
+    return q + _store(*layer.unbind(1), 2)
+
+
+def _in_a_checkpoint(layer):
+    with torch.no_grad():
+        return checkpoint(_store, *layer[1:].unbind(1), use_reentrant=False)
+
+
+def _transposed_later(layer):
+    k, v = layer[:, 0], layer[:, 1]
+    return _store(k, v), k.transpose_(1, 2)[0] * 2
+
+
 def _as_halves(layer):
     return _store(*layer.view(torch.bfloat16)[..., :8].unbind(1))
 
@@ -189,6 +212,13 @@ _STEPS = {
         lambda pool, at: [pool[0, :, 0].clone(), pool[at]],
         lambda k, layer: _store(k.contiguous(), layer[:, 1]),
     ),
+    "assigned": (lambda pool, at: [pool[0]], _after_copying_pages),
+    "cut and assigned": (lambda pool, at: [pool[at]], _after_copying_pages),
+    "assigned around": (lambda pool, at: [pool[0]], _around_assignments),
+    "cut and assigned around": (lambda pool, at: [pool[at]], _around_assignments),
+    "checkpointed": (lambda pool, at: [pool[at]], _in_a_checkpoint),
+    "transposed": (lambda pool, at: [pool[at]], _transposed_later),
+    "returned": (lambda pool, at: [pool[at]], lambda layer: (_store(*layer.unbind(1)), layer[:, 0])),
     "listed": (lambda pool, at: pool.view(8, -1, 4, 2, 8)[:6].unbind(), _one_by_one),
     "numbered": (lambda pool, at: [pool, at], lambda pool, at: _twice(pool[at])),
     "cut and numbered": (lambda pool, at: [pool[1:], at - 1], lambda pool, at: _twice(pool[at])),
@@ -211,11 +241,65 @@ def test_a_cache_is_read_and_written_in_order_without_a_copy(name, dynamic, infe
         got, wanted = (tensor(4, _PAGES // 8, 2, 4, 2, 8).bfloat16().float() for _ in range(2))
         for at in (2, 3, 1):
             torch.testing.assert_close(compiled(*outside(got, at)), step(*outside(wanted, at)), atol=1e-4, rtol=1e-5)
-        given = outside(got, 1)
-        with torch.profiler.profile(profile_memory=True) as profiler:
-            compiled(*given)
-    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-5)
-    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()) < _PAGES * 8
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-5)
+        with spy.launches(run=False):
+            assert spy.largest_allocation(compiled, *outside(got, 1)) < _PAGES * 8
+
+
+def _cloned_after(layer, scale):
+    return _store(*layer.unbind(1), scale), layer.clone(), layer[0, 1].clone()
+
+
+def _cloned_between(layer, scale):
+    _store(*layer.unbind(1), scale)
+    between = layer.clone()
+    return _store(*layer.unbind(1), -scale), between
+
+
+def _written_to_a_clone(layer, scale):
+    _store(*layer.unbind(1), scale)
+    fork = layer.clone()
+    return _store(*fork.unbind(1), -scale), fork
+
+
+def _cleared_after_a_clone(layer, scale):
+    fork = layer.clone()
+    q = _store(*fork.unbind(1), scale)
+    layer.fill_(scale)
+    return q, fork
+
+
+_CLONES = [_cloned_between, *map(exhaustive, (_cloned_after, _written_to_a_clone, _cleared_after_a_clone))]
+
+
+@covering(step=_CLONES, at=[0, exhaustive(1)])
+def test_a_clone_of_a_cache_keeps_its_values_through_later_writes(step, at):
+    def outcome(function):
+        pool = tensor(2, 3, 2, 4, 2, 8)
+        return [function(pool[at], torch.tensor(scale, device=DEVICE)) for scale in (2.0, 3.0)], pool
+
+    torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
+
+
+@torch.compiler.nested_compile_region
+def _in_a_region(layer):
+    return _store(*layer.unbind(1))
+
+
+def _in_a_branch(layer):
+    branches = (lambda layer: _store(*layer.unbind(1)), lambda layer: layer[0, 0, :2] * 2)
+    return torch.cond(layer.sum() < 1e9, *branches, (layer,))
+
+
+@covering(region=[_in_a_region, _in_a_branch], view=["slice", "dtype"])
+def test_a_view_that_a_region_would_misplace_is_refused(region, view):
+    def step(given):
+        return region(given[1:] if view == "slice" else given.view(torch.float32))
+
+    pool = tensor(2, 3, 2, 4, 2, 8)
+    with torch.no_grad(), pytest.raises(Exception, match="k_cache is overwritten in a nested region or a branch"):
+        torch.compile(step, fullgraph=True)(pool[1] if view == "slice" else pool[0].view(torch.int32))
+    assert torch.equal(pool, tensor(2, 3, 2, 4, 2, 8))
 
 
 @pytest.mark.exhaustive

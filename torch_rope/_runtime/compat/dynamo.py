@@ -1,6 +1,6 @@
 """The private APIs of Dynamo, by which the graph that it is tracing is read and changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from torch_rope._runtime import compat
 
 
 def _translator() -> Any:
@@ -24,6 +26,52 @@ def before_compiling(edit: Callable[[torch.fx.GraphModule], None]) -> None:
 def traced_value(node: Any) -> Any:
     """The fake tensor of a node of Dynamo's graph."""
     return node.meta.get("example_value")
+
+
+def storage(node: Any) -> int | None:
+    """A number that only the aliases of this node share."""
+    value = traced_value(node)
+    value = value[0] if isinstance(value, (tuple, list)) and value else value  # as from `split`
+    return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
+
+
+def _tracers() -> Iterator[Any]:
+    """One for each graph that is being traced, from the innermost."""
+    tracer = _translator().output.current_tracer
+    while tracer is not None:
+        yield tracer
+        tracer = tracer.parent
+
+
+def _tracer_of(graph: torch.fx.Graph) -> Any:
+    return next(tracer for tracer in _tracers() if tracer.graph is graph)
+
+
+def last_call(operator: Any) -> Any:
+    return next(node for node in reversed(next(_tracers()).graph.nodes) if node.target is operator)
+
+
+def _first_with_value(graph: torch.fx.Graph, like: torch.fx.Node) -> torch.fx.Node | None:
+    return next((node for node in graph.nodes if traced_value(node) is traced_value(like)), None)
+
+
+def passed_as(placeholder: torch.fx.Node) -> torch.fx.Node | None:
+    """The same tensor in the graph around this one, if there is one."""
+    outer = _tracer_of(placeholder.graph).parent
+    return outer and _first_with_value(outer.graph, placeholder)
+
+
+def in_current_graph(node: torch.fx.Node) -> torch.fx.Node:
+    """A tensor of an outer graph becomes an input, as it does in a closure."""
+    tracer = next(_tracers())
+    found = _first_with_value(tracer.graph, node)
+    return found or tracer.maybe_lift_tracked_freevar_to_input(torch.fx.Proxy(node, _tracer_of(node.graph))).node
+
+
+def is_region(graph: torch.fx.Graph) -> bool:
+    """Whether the compiler keeps this graph apart, and rebuilds the views that it overwrites, as for `cond`."""
+    inherited = torch._ops.HigherOrderOperator.gen_schema
+    return getattr(type(_tracer_of(graph).source_target), "gen_schema", inherited) is not inherited
 
 
 def computed_before(node: torch.fx.Node, numbers: Sequence[Any]) -> list[Any] | None:

@@ -3,18 +3,18 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import lowering, pattern_matcher
+from torch._inductor import lowering
 from torch._inductor.dependencies import StarDep, WeakDep
-from torch._inductor.fx_passes import post_grad, reinplace
-from torch._inductor.fx_utils import get_node_storage
-from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.fx_passes import reinplace
+from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
-from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
+
+from torch_rope._runtime.compat import versions
 
 
 @functools.cache
@@ -27,11 +27,8 @@ def add_writer(writer: Any) -> None:
         with _after_the_reads_of(bases):
             return call(bases, *rest, **named)
 
-    def targets(node: Node) -> list[Node]:
-        return list(node.kwargs["_all_bases"]) if node.args[0] is writer else []  # type: ignore[arg-type]
-
     lowering.lowerings[writer] = lower
-    _read_first(torch.ops.higher_order.auto_functionalized_v2, targets)
+    versions.watch(writer)
 
 
 @functools.cache
@@ -55,7 +52,7 @@ def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
 
     lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
     reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0, writes_an_input)
-    _read_first(by_value, lambda node: node.args[:1])
+    versions.watch(by_value)
 
 
 @contextlib.contextmanager
@@ -99,53 +96,20 @@ def _keep_order_in_fused_loops() -> None:
     SchedulerNode.recompute_size_and_body = with_order  # type: ignore[assignment]
 
 
-def _read_first(operator: Any, targets: Callable[[Node], Any]) -> None:
-    """Inductor moves a read of the old values behind the write, and would then copy the whole target to keep them."""
+def _keep_reads_out_of_a_second_write() -> None:
+    """Older releases fuse a write with a read of other elements, unaware of it if the buffer was written before."""
+    is_fusable = Scheduler.fusable_weak_dep
 
-    def reorder(match: Any, *_: Any, **__: Any) -> None:
-        (write,) = match.nodes
-        if storages := set(map(get_node_storage, targets(write))) - {None}:
-            _move_reads_before(write, storages)
+    def unless_written_before(scheduler: Any, order: WeakDep, reader: Any, writer: Any) -> bool:
+        first_names = scheduler.mutation_real_name
+        if not is_fusable(scheduler, order, reader, writer):
+            return False
+        return all(first_names.get(read.name) != first_names[order.mutating_buf] for read in reader.read_writes.reads)
 
-    register: Any = pattern_matcher.register_graph_pattern
-    register(pattern_matcher.CallFunctionVarArgs(operator), pass_dict=post_grad.pass_patterns[-1])(reorder)
-
-
-def _move_reads_before(write: Node, storages: set[Any]) -> None:
-    """A node that has to stay behind the write reads a copy of its view, which is never copied back."""
-
-    def is_old(node: Node) -> bool:
-        return get_node_storage(node) in storages
-
-    later, stays = list(_until_a_mutation(write)), {write}
-    for node in later:
-        if node.is_impure() or not stays.isdisjoint(node.all_input_nodes):
-            stays.add(node)
-    first = write
-    moved: set[Node] = set()
-    for node in reversed(later):
-        if node not in stays and (any(map(is_old, [node, *node.all_input_nodes])) or not moved.isdisjoint(node.users)):
-            first.prepend(node)
-            moved.add(first := node)
-    readers = [node for node in later if node in stays and not is_old(node)]
-    for view in dict.fromkeys(x for node in readers for x in node.all_input_nodes if is_old(x) and x not in stays):
-        _read_a_copy(view, write, set(readers))
-
-
-def _read_a_copy(view: Node, write: Node, readers: set[Node]) -> None:
-    """Only a copy with the same strides can stand in for it."""
-    value = view.meta["val"]
-    if isinstance(value, torch.Tensor) and value.is_contiguous():
-        with write.graph.inserting_before(write), value.fake_mode:  # type: ignore[attr-defined]
-            copy = write.graph.call_function(torch.ops.aten.clone.default, (view,))
-            copy.meta["val"] = value.clone()
-        view.replace_all_uses_with(copy, readers.__contains__)
-
-
-def _until_a_mutation(node: Node) -> Iterator[Node]:
-    while (node := node.next).op != "output" and not pattern_matcher.is_mutation_op(node):
-        yield node
+    Scheduler.fusable_weak_dep = unless_written_before  # type: ignore[assignment]
 
 
 if torch.__version__ < "2.14":
     _keep_order_in_fused_loops()
+if torch.__version__ < "2.16":
+    _keep_reads_out_of_a_second_write()
