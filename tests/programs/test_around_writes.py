@@ -127,7 +127,7 @@ def draw(chance, find_layer):
         mixed = [values[first] - 2 * values[second] for first, second in pairs]
         return mixed, x - layer[0, 0, 1:3], [values[at] for at in returned]
 
-    return program
+    return program, {action for action, *_ in actions}
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ def test_reads_and_writes_keep_their_order(seed):
     torch.manual_seed(seed)
     chance = random.Random(seed)
     cut, find_layer = chance.choice(LAYERS)
-    program = draw(chance, find_layer)
+    program, actions = draw(chance, find_layer)
     compiled = torch.compile(program, fullgraph=True, dynamic=chance.choice([None, None, True]))
     with torch.inference_mode(chance.random() < 0.4):
         got, x = torch.randn(4, PAGES, 2, 4, 2, 8, device=DEVICE), torch.randn(2, 2, 8, device=DEVICE)
@@ -145,6 +145,8 @@ def test_reads_and_writes_keep_their_order(seed):
         for at in (2, 3, 3):
             found.append((compiled(x, *cut(got, at)), program(x, *cut(wanted, at))))
             torch.testing.assert_close(*zip(*found, (got, wanted), strict=True), atol=1e-3, rtol=1e-3)
-        if find_layer is not LAYERS[-1][1]:
+        # Torch copies a tensor whenever it assigns to a view of it with another dtype.
+        is_bytes = cut(got, 3)[0].dtype == torch.uint8
+        if find_layer is not LAYERS[-1][1] and not (is_bytes and actions & {*ASSIGNMENTS, rotate_the_cache}):
             with spy.launches(run=False):
                 assert spy.largest_allocation(compiled, x, *cut(got, 3)) < PAGES * 32

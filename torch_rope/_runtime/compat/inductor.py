@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._inductor import lowering
-from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
@@ -100,13 +100,17 @@ def _keep_reads_out_of_a_second_write() -> None:
     """Older releases fuse a write with a read of other elements, unaware of it if the buffer was written before."""
     is_fusable = Scheduler.fusable_weak_dep
 
-    def unless_written_before(scheduler: Any, order: WeakDep, reader: Any, writer: Any) -> bool:
-        first_names = scheduler.mutation_real_name
+    def under_any_name(scheduler: Any, order: WeakDep, reader: Any, writer: Any) -> bool:
         if not is_fusable(scheduler, order, reader, writer):
             return False
-        return all(first_names.get(read.name) != first_names[order.mutating_buf] for read in reader.read_writes.reads)
+        first_names = scheduler.mutation_real_name
+        write = next(each for each in writer.read_writes.writes if each.name == order.mutating_buf)
+        reads = [read for read in reader.read_writes.reads if first_names.get(read.name) == first_names[write.name]]
+        return all(
+            isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size) for read in reads
+        )
 
-    Scheduler.fusable_weak_dep = unless_written_before  # type: ignore[assignment]
+    Scheduler.fusable_weak_dep = under_any_name  # type: ignore[assignment]
 
 
 if torch.__version__ < "2.14":

@@ -121,10 +121,9 @@ def _clone(view: Node, before: Node) -> Node:
 
 def _copy_for_branches(writes: Iterable[_Write], histories: dict[Node, list[_Write]]) -> None:
     """A write that starts from a version, and leads to no later one, was made to a clone."""
-    versions = [end.args[1] for end in histories] + [write.old for each in histories.values() for write in each]
-    storages = set(map(get_node_storage, versions))  # type: ignore[arg-type]
+    versions = {end.args[1] for end in histories} | {write.old for each in histories.values() for write in each}
     for write in writes:
-        if get_node_storage(write.old) in storages:
+        if write.old in versions:
             write.call.replace_input_with(write.old, _clone(write.old, write.call))
 
 
