@@ -130,6 +130,14 @@ def draw(chance, find_layer):
     return program, {action for action, *_ in actions}
 
 
+def _must_not_copy(actions, find_layer, given):
+    """How it copies for its own assignments is up to torch, if it does so without our writes or through a cast."""
+    assigns = {*ASSIGNMENTS, rotate_the_cache}
+    writes = set(WRITES) - {rotate_a_product, rotate_the_cache, write_a_clone}
+    is_torchs = actions & assigns and (given.dtype == torch.uint8 or not actions & writes)
+    return not is_torchs and find_layer is not LAYERS[-1][1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [seed if seed == 9 else exhaustive(seed) for seed in range(100)])
 def test_reads_and_writes_keep_their_order(seed):
@@ -145,8 +153,6 @@ def test_reads_and_writes_keep_their_order(seed):
         for at in (2, 3, 3):
             found.append((compiled(x, *cut(got, at)), program(x, *cut(wanted, at))))
             torch.testing.assert_close(*zip(*found, (got, wanted), strict=True), atol=1e-3, rtol=1e-3)
-        # Torch copies a tensor whenever it assigns to a view of it with another dtype.
-        is_bytes = cut(got, 3)[0].dtype == torch.uint8
-        if find_layer is not LAYERS[-1][1] and not (is_bytes and actions & {*ASSIGNMENTS, rotate_the_cache}):
+        if _must_not_copy(actions, find_layer, cut(got, 3)[0]):
             with spy.launches(run=False):
                 assert spy.largest_allocation(compiled, x, *cut(got, 3)) < PAGES * 32

@@ -1,6 +1,6 @@
 """Every private API of PyTorch and Triton that the package uses, with a safe answer where one can go away.
 
-`dynamo`, `inductor` and `versions` load the compiler, so they are imported only while it runs.
+The other modules here load the compiler, so they are imported only while it runs.
 """
 
 import contextlib
