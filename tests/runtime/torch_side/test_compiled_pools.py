@@ -183,6 +183,15 @@ def _around_assignments(layer):
     return q + _store(*layer.unbind(1), 2)
 
 
+def _as_bits_around_assignments(layer):
+    seen = []
+    for pages in (slice(1), count(1)):
+        before = layer[0].view(torch.int16) ^ 1
+        layer[pages] = len(seen) + 0.5
+        seen.append(((before ^ layer[0].view(torch.int16)) == 1, _store(*layer.unbind(1))))
+    return seen
+
+
 def _in_a_checkpoint(layer):
     with torch.no_grad():
         return checkpoint(_store, *layer[1:].unbind(1), use_reentrant=False)
@@ -216,6 +225,7 @@ _STEPS = {
     "cut and assigned": (lambda pool, at: [pool[at]], _after_copying_pages),
     "assigned around": (lambda pool, at: [pool[0]], _around_assignments),
     "cut and assigned around": (lambda pool, at: [pool[at]], _around_assignments),
+    "bits and assignments": (lambda pool, at: [pool[at]], _as_bits_around_assignments),
     "checkpointed": (lambda pool, at: [pool[at]], _in_a_checkpoint),
     "transposed": (lambda pool, at: [pool[at]], _transposed_later),
     "returned": (lambda pool, at: [pool[at]], lambda layer: (_store(*layer.unbind(1)), layer[:, 0])),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import inductor_prims, lowering
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.scheduler import Scheduler, SchedulerNode
@@ -69,8 +69,10 @@ def _after_the_reads_of(targets: Sequence[Any]) -> Iterator[None]:
                 reader.realize()
     # Its scheduler misses a read through an alias, so the write waits for all that may be one.
     earlier = [buffer.get_name() for buffer in graph.buffers[first_alias:]]
+    count = len(graph.operations)
     yield
-    graph.additional_buffer_deps[graph.operations[-1].get_operation_name()].update(earlier)
+    if earlier and len(graph.operations) > count:
+        graph.additional_buffer_deps[graph.operations[-1].get_operation_name()].update(earlier)
 
 
 def _aliases(name: str, buffers: Sequence[Any]) -> dict[str, int]:
@@ -82,6 +84,17 @@ def _aliases(name: str, buffers: Sequence[Any]) -> dict[str, int]:
         elif any(each == name or each in found for each in buffer.get_inputs_that_alias_output()):
             found[buffer.get_name()] = at
     return found
+
+
+def _order_like_ours(mutation: Any) -> None:
+    """Torch's own writes miss a read through an alias too, and there are more of those in place beside ours."""
+    call = lowering.lowerings[mutation]
+
+    def lower(target: Any, *rest: Any, **named: Any) -> Any:
+        with _after_the_reads_of([target] if versions.has_our_writes(V.graph.current_node.graph) else []):
+            return call(target, *rest, **named)
+
+    lowering.lowerings[mutation] = lower
 
 
 def _keep_order_in_fused_loops() -> None:
@@ -113,6 +126,8 @@ def _keep_reads_out_of_a_second_write() -> None:
     Scheduler.fusable_weak_dep = under_any_name  # type: ignore[assignment]
 
 
+for _mutation in (torch.ops.aten.copy_.default, torch.ops.aten.index_put_.default, inductor_prims._unsafe_index_put_):
+    _order_like_ours(_mutation)
 if torch.__version__ < "2.14":
     _keep_order_in_fused_loops()
 if torch.__version__ < "2.16":

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 _CUSTOM = torch.ops.higher_order.auto_functionalized_v2  # a call of an operator that overwrites
 _ASSIGNMENTS = (reinplace._generalized_scatter, aten.index_put.default, aten._unsafe_index_put.default)
 _REARRANGEMENTS = (aten.reshape, aten.permute, aten.squeeze, aten.unsqueeze)
+_MARK = "rope_kernels_writes"
 _inductors_pass = reinplace.reinplace_inplaceable_ops_core
 _ours: set[Any] = set()
 
@@ -53,11 +54,17 @@ def watch(writer: Any) -> None:
     reinplace.reinplace_inplaceable_ops_core = _reinplace
 
 
+def has_our_writes(graph: Graph) -> bool:
+    """Once Inductor has made them mutations."""
+    return _MARK in graph.output_node().meta
+
+
 def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
     writes = list(_writes(graph))
     ours = [write for write in writes if write.is_ours]
     if not ours:
         return _inductors_pass(graph, *args, **kwargs)
+    graph.output_node().meta[_MARK] = True
     ends = list(filter(_is_end, graph.find_nodes(op="call_function", target=aten.copy_.default)))
     made_by = {version: write for write in writes for version in write.new}
     histories = {end: history for end in ends if not set(history := _history(end, made_by)).isdisjoint(ours)}
