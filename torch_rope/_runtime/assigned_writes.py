@@ -23,7 +23,8 @@ def record(op: Op[Any], given: Any) -> None:
     if place is None or is_tracked([place.whole]) or overlap.repeats_memory(place.whole):
         place = places.Place(target, 0, target.stride(), target.stride())
     where = (target.dtype, place.offset, target.shape, place.strides)
-    place.whole.copy_(operators._written(place.whole, place.whole_strides, *where, others, calls.text(op, given)))
+    text = calls.text(op, given) + places.comment(target)
+    place.whole.copy_(operators._written(place.whole, place.whole_strides, *where, others, text))
 
 
 def _like(whole: torch.Tensor, whole_strides: Sequence[int], *_: Any) -> torch.Tensor:

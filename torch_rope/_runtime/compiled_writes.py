@@ -41,7 +41,8 @@ def record(op: Op[Any], given: Any) -> Tensors:
         base = bases.setdefault(storage := compat.storage_number(x), _base(x))
         views += [list(bases).index(storage), x.ndim, places.storage_offset(x), *x.shape, *x.stride(), *base.stride()]
     dtypes, others = " ".join(map(dtype_name, targets)), flatten(given)[len(targets) :]
-    torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, calls.text(op, given))
+    text = calls.text(op, given) + places.comment(targets[0])
+    torch.ops.rope_kernels._overwrite([*bases.values()], views, dtypes, others, outs, text)
     torch.autograd.graph.increment_version(targets)
     return outs
 

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_rope._runtime.op import Tensors
 
 _offsets = WeakTensorKeyDictionary()
+_keys = WeakTensorKeyDictionary()
 _places = WeakTensorKeyDictionary()
 
 
@@ -31,11 +32,11 @@ def numbers(x: torch.Tensor, whole: torch.Tensor) -> list[Any] | None:
     return [distance // x.itemsize, *x.stride(), *whole.stride()]
 
 
-def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_numbers: Sequence[Any]) -> None:
+def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_numbers: Sequence[Any], key: str) -> None:
     """Each target has an offset in its storage, and a whole or None. Each whole has `numbers`."""
     rest = iter(all_numbers)
     for x, offset, whole in zip(targets, offsets, wholes, strict=True):
-        _offsets[x] = offset
+        _offsets[x], _keys[x] = offset, key
         if whole is not None:
             place = Place(whole, next(rest), *([next(rest) for _ in y.shape] for y in (x, whole)))
             if whole is not x:  # `contiguous` and `to` may return their argument.
@@ -44,6 +45,11 @@ def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_nu
 
 def of(x: torch.Tensor) -> Place | None:
     return _places.get(x)
+
+
+def comment(x: torch.Tensor) -> str:
+    """For the text of a call that writes x: what else Inductor's disk cache must tell programs apart by."""
+    return f"  # {_keys.get(x, '')}"
 
 
 def storage_offset(x: torch.Tensor) -> Any:

@@ -21,11 +21,12 @@ def place_last_write() -> bool:
     targets, others, text = call.args[:3]
     decoded = calls.decode(text)
     named = mutation.named(decoded.op, decoded.operands([*map(dynamo.traced_value, [*targets, *others])]))
-    found = []
+    found, is_cache = [], not decoded.op.linear
     for target, (name, _) in zip(targets, named, strict=False):
         whole = _first(target, leaves_regions=False)
-        _refuse_a_lost_place(name, whole, _first(target, leaves_regions=True))
-        found.append(_place(target, whole, call, is_cache=not decoded.op.linear))
+        if is_cache or not dynamo.is_nested_region(whole.graph):  # There it is only copied, as for an assignment.
+            _refuse_a_lost_place(name, whole, _first(target, leaves_regions=True))
+        found.append(_place(target, whole, call, is_cache))
     call.update_kwarg("offsets", [_offset(target, call) for target in targets])
     call.update_kwarg("wholes", [whole for whole, _ in found])
     call.update_kwarg("numbers", [number for _, numbers in found for number in numbers])

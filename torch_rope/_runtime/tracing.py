@@ -43,9 +43,12 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
         [call for each in graphs for call in each.graph.find_nodes(op="call_function", target=target)]
         for target in (torch.ops.rope_kernels._run_, run_text)
     )
-    sharing = _guard_sharing(graph, {dynamo.storage(target) for call in (*writes, *opaque) for target in call.args[0]})
+    overwritten = {dynamo.storage(target) for call in (*writes, *opaque) for target in call.args[0]}
+    views = [at for at, x in enumerate(graph.graph.output_node().all_input_nodes) if dynamo.storage(x) in overwritten]
+    # The compiler's disk cache knows no offsets, and cannot tell a returned view from a returned clone.
+    sharing = f"{_guard_sharing(graph, overwritten)} returns {views}"
     for call in writes:
-        call.update_kwarg("sharing", sharing)  # The compiler's disk cache knows no offsets either.
+        call.update_kwarg("sharing", sharing)
     for each in graphs:
         each.recompile()
 

@@ -74,6 +74,10 @@ def is_region(graph: torch.fx.Graph) -> bool:
     return getattr(type(_tracer_of(graph).source_target), "gen_schema", inherited) is not inherited
 
 
+def is_nested_region(graph: torch.fx.Graph) -> bool:
+    return _tracer_of(graph).source_target is torch.ops.higher_order.invoke_subgraph
+
+
 def computed_before(node: torch.fx.Node, numbers: Sequence[Any]) -> list[Any] | None:
     """Numbers that may be symbolic, as arguments for this node. None if the graph lacks one of their symbols."""
     formulas = [number.node.expr for number in numbers if isinstance(number, torch.SymInt)]

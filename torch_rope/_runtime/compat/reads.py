@@ -22,14 +22,14 @@ def clone(view: Node, before: Node) -> Node:
     return copy
 
 
-def clone_operands(assignment: Node) -> None:
+def clone_operands(call: Node, target: Node) -> None:
     """Those that lie in its target, as in `cache[1:] = cache[:-1].clone()`."""
-    target: Any = assignment.args[0]
 
     def kept(x: Node) -> Node:
-        return clone(x, assignment) if get_node_storage(x) == get_node_storage(target) else x
+        return clone(x, call) if get_node_storage(x) == get_node_storage(target) else x
 
-    assignment.args = (target, *torch.fx.map_arg(assignment.args[1:], kept))
+    call.args = (call.args[0], *torch.fx.map_arg(call.args[1:], kept))
+    call.kwargs = {name: x if name == "_all_bases" else torch.fx.map_arg(x, kept) for name, x in call.kwargs.items()}
 
 
 def put_first(graph: Graph, writes: Sequence[tuple[Node, Node]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.fx_utils import get_node_storage
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torch_rope._runtime.compat import reads
 
@@ -47,6 +47,13 @@ class _Write(NamedTuple):
         index = len(self.call.meta["val"]) - len(bases) + self.at
         return [user for user in self.call.users if user.target is operator.getitem and user.args[1] == index]
 
+    def start_from(self, version: Node) -> None:
+        """The call may be given the old one again, as another base."""
+        if self.call.target is not _CUSTOM:
+            return self.call.update_arg(0, version)
+        bases: Any = self.call.kwargs["_all_bases"]
+        self.call.update_kwarg("_all_bases", [*bases[: self.at], version, *bases[self.at + 1 :]])
+
 
 def watch(writer: Any) -> None:
     """For an operator that overwrites, or one in Inductor's table of those that have a form which does."""
@@ -72,8 +79,8 @@ def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
 
     _copy_for_branches([write for write in writes if write not in in_place], histories)
     for write in in_place:
-        if write.call.target in _ASSIGNMENTS:
-            reads.clone_operands(write.call)
+        if not write.is_ours:  # Ours look for an overlap when they run.
+            reads.clone_operands(write.call, write.old)
     reads.put_first(graph, [(write.call, write.old) for write in dict.fromkeys([*ours, *in_place])])
     _copy_what_outlives(graph, ends, made_by)
     _inductors_pass(graph, *args, **kwargs)
@@ -88,9 +95,15 @@ def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
 def _writes(graph: Graph) -> Iterator[_Write]:
     for node in graph.nodes:
         if node.target is _CUSTOM:
-            yield from (_Write(node, at, node.args[0] in _ours) for at in range(len(node.kwargs["_all_bases"])))
+            yield from (_Write(node, at, _calls_ours(node)) for at in range(len(node.kwargs["_all_bases"])))
         elif node.target in _ASSIGNMENTS or (node.target in _ours and node.target in reinplace.inplaceable_ops):
             yield _Write(node, 0, node.target in _ours)
+
+
+def _calls_ours(call: Node) -> bool:
+    """It may call a nested region or the branches of a `cond`, which Inductor has seen to first."""
+    inner = [getattr(call.graph.owning_module, str(x.target)) for x in call.all_input_nodes if x.op == "get_attr"]
+    return call.args[0] in _ours or any(has_our_writes(each.graph) for each in inner if isinstance(each, GraphModule))
 
 
 def _input(end: Node) -> Any:
@@ -133,7 +146,7 @@ def _copy_for_branches(writes: Iterable[_Write], histories: dict[Node, list[_Wri
     for write in writes:
         is_base = write.is_ours and write.call.target is _CUSTOM
         if get_node_storage(write.old) in storages or (is_base and _is_part_or_cast(write.old)):
-            write.call.replace_input_with(write.old, reads.clone(write.old, write.call))
+            write.start_from(reads.clone(write.old, write.call))
 
 
 def _is_part_or_cast(node: Any) -> bool:
@@ -155,9 +168,15 @@ def _copy_what_outlives(graph: Graph, ends: Collection[Node], made_by: dict[Node
         return
 
     def kept(x: Any, own: Node | None = None) -> Any:
-        is_computed = isinstance(x, Node) and x.op == "call_function"
-        return reads.clone(x, x.next) if is_computed and owners.get(get_node_storage(x)) in written - {own} else x
+        is_overwritten = isinstance(x, Node) and owners.get(get_node_storage(x)) in written - {own}
+        return reads.clone(x, _after_the_inputs(x.next)) if is_overwritten else x
 
     for end in ends:
         end.update_arg(1, kept(end.args[1], _input(end)))
     reads.replace_results(graph, kept)
+
+
+def _after_the_inputs(node: Node) -> Node:
+    while node.op == "placeholder":
+        node = node.next
+    return node
