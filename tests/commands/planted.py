@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from unittest import mock
 
 from tests.machine import GPU
 
@@ -44,7 +45,8 @@ def crashing_framework():
     """JAX's, but its process dies in the operation whose operand is float32, as it can in a compiler."""
     from jax_rope._commands import checking
 
-    framework = checking.framework()
+    with mock.patch("jax.config.update"):  # The test's own process calls this too, and must keep its settings.
+        framework = checking.framework()
 
     def both_ways(call, arrays, *rest):
         if arrays[0].dtype == "float32":

@@ -24,8 +24,7 @@ def place_last_write() -> bool:
     found, is_cache = [], not decoded.op.linear
     for target, (name, _) in zip(targets, named, strict=False):
         whole = _first(target, leaves_regions=False)
-        if is_cache or not dynamo.is_nested_region(whole.graph):  # There it is only copied, as for an assignment.
-            _refuse_a_lost_place(name, whole, _first(target, leaves_regions=True))
+        _refuse_a_lost_place(name, whole, _first(target, leaves_regions=True), is_cache)
         found.append(_place(target, whole, call, is_cache))
     call.update_kwarg("offsets", [_offset(target, call) for target in targets])
     call.update_kwarg("wholes", [whole for whole, _ in found])
@@ -67,12 +66,15 @@ def _aliases(node: Any, leaves_regions: bool) -> Iterator[_Node]:
             node = dynamo.passed_as(node) if leaves_regions or not dynamo.is_region(node.graph) else None
 
 
-def _refuse_a_lost_place(name: str, inside: _Node, outside: _Node) -> None:
-    """The compiler rebuilds such a view at another offset, or copies it."""
+def _refuse_a_lost_place(name: str, inside: _Node, outside: _Node, is_cache: bool) -> None:
+    """The compiler rebuilds some views at another offset for a region, and copies others."""
     view, whole = dynamo.traced_value(inside), dynamo.traced_value(outside)
-    if view is whole or outside.op != "placeholder" or (overlap.is_dense(whole) and whole.dtype == view.dtype):
+    if view is whole:
         return
-    raise ValueError(
-        f"{name} is overwritten in a nested region or a branch, which was handed a view with another dtype, or a view "
-        "of an argument that is itself a slice; the compiler cannot follow that, so take the view inside"
-    )
+    is_plain = outside.op != "placeholder" or (overlap.is_dense(whole) and whole.dtype == view.dtype)
+    may_be_copied = not is_cache and dynamo.is_nested_region(inside.graph)
+    if not isinstance(view.storage_offset(), int) or not (is_plain or may_be_copied):
+        raise ValueError(
+            f"{name} is overwritten in a nested region or a branch, which was handed a view that the compiler cannot "
+            "follow: a cast, a slice of a slice, or one at a dynamic offset; take the view inside"
+        )

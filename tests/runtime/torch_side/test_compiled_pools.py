@@ -279,7 +279,18 @@ def _cleared_after_a_clone(layer, scale):
     return q, fork
 
 
+def _beside_its_clone(layer, scale):
+    values = layer.flatten(0, 1).clone()
+    return _store(layer.flatten(0, 1), values, scale), values
+
+
+def _beside_a_whole_clone(layer, scale):
+    fork = layer.clone()
+    return _store(layer[:, 0], fork[:, 1], scale), fork
+
+
 _CLONES = [_cloned_between, *map(exhaustive, (_cloned_after, _written_to_a_clone, _cleared_after_a_clone))]
+_CLONES += map(exhaustive, (_beside_its_clone, _beside_a_whole_clone))
 
 
 @covering(step=_CLONES, at=[0, exhaustive(1)])
@@ -289,6 +300,28 @@ def test_a_clone_of_a_cache_keeps_its_values_through_later_writes(step, at):
         return [function(pool[at], torch.tensor(scale, device=DEVICE)) for scale in (2.0, 3.0)], pool
 
     torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write():
+    def step(layer, weight):
+        product = layer.clone() * weight
+        with torch.no_grad():
+            _store(*layer.unbind(1))
+        return product.sum()
+
+    weight = torch.ones(3, 2, 4, 2, 8, device=DEVICE, requires_grad=True)
+    torch.compile(step, fullgraph=True)(tensor(3, 2, 4, 2, 8), weight).backward()
+    assert torch.equal(weight.grad, tensor(3, 2, 4, 2, 8))
+
+
+@pytest.mark.exhaustive
+def test_the_disk_cache_tells_a_returned_clone_from_a_returned_view():
+    for last, is_view in ((lambda layer: layer.view(3, 2, 4, 2, 8), True), (torch.clone, False)):
+        torch.compiler.reset()
+        layer = tensor(3, 2, 4, 2, 8)
+        _, result = torch.compile(lambda layer, last=last: (_store(*layer.unbind(1)), last(layer)))(layer)
+        assert (result.data_ptr() == layer.data_ptr()) == is_view
 
 
 @torch.compiler.nested_compile_region
@@ -301,15 +334,47 @@ def _in_a_branch(layer):
     return torch.cond(layer.sum() < 1e9, *branches, (layer,))
 
 
-@covering(region=[_in_a_region, _in_a_branch], view=["slice", "dtype"])
-def test_a_view_that_a_region_would_misplace_is_refused(region, view):
-    def step(given):
-        return region(given[1:] if view == "slice" else given.view(torch.float32))
+# What is cut from a pool outside the function, what before the region, and whether shapes are dynamic.
+_MISPLACED = {
+    "slice": (lambda pool: pool[1], lambda layer: layer[1:], False),
+    "cast": (lambda pool: pool[0].view(torch.int32), lambda layer: layer.view(torch.float32), False),
+    "dynamic": (lambda pool: pool, lambda pool: pool[1], True),
+}
 
-    pool = tensor(2, 3, 2, 4, 2, 8)
+
+@covering(region=[_in_a_region, _in_a_branch], view=_MISPLACED)
+def test_a_view_that_a_region_would_misplace_is_refused(region, view):
+    outside, before, dynamic = _MISPLACED[view]
+    compiled, pool = torch.compile(lambda given: region(before(given)), dynamic=dynamic), tensor(2, 3, 2, 4, 2, 8)
     with torch.no_grad(), pytest.raises(Exception, match="k_cache is overwritten in a nested region or a branch"):
-        torch.compile(step, fullgraph=True)(pool[1] if view == "slice" else pool[0].view(torch.int32))
+        compiled(outside(pool))
     assert torch.equal(pool, tensor(2, 3, 2, 4, 2, 8))
+
+
+@torch.compiler.nested_compile_region
+def _layer(pool, at, scale):
+    return _store(*pool[at].unbind(1), scale)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_region_that_takes_its_view_inside_is_ordered_with_the_reads_around_it(dynamic):
+    def step(pool, scale):
+        seen = []
+        for at in (1, 0, 1, 0):
+            before = pool[at, 0] * 2
+            seen.append((before, _layer(pool, at, scale * len(seen)), pool[at, 0] + 1))
+        return seen
+
+    got, wanted, scale = tensor(2, 3, 2, 4, 2, 8), tensor(2, 3, 2, 4, 2, 8), torch.tensor(2.0, device=DEVICE)
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    with torch.no_grad():
+        try:
+            found = compiled(got, scale)
+        except torch._dynamo.exc.BackendCompilerFailed:  # Older releases take no operator that writes in a region.
+            assert torch.__version__ < "2.16"
+            return torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close((found, got), (step(wanted, scale), wanted), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.exhaustive

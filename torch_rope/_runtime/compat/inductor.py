@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims, lowering
+from torch._inductor import inductor_prims, ir, lowering
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.scheduler import Scheduler, SchedulerNode
@@ -97,6 +97,24 @@ def _order_like_ours(mutation: Any) -> None:
     lowering.lowerings[mutation] = lower
 
 
+def _declare_the_writes_of_regions() -> None:
+    """The scheduler is not told that a nested region overwrites an operand, and moves reads of that across it."""
+    call = lowering.lowerings[torch.ops.higher_order.invoke_subgraph]
+
+    def lower(region: Any, identifier: str, *operands: Any) -> Any:
+        if not versions.has_our_writes(region.graph_module.graph):
+            return call(region, identifier, *operands)
+        with _after_the_reads_of([x for x in operands if isinstance(x, ir.TensorBox)]):
+            results = call(region, identifier, *operands)
+        step = next(each for each in reversed(V.graph.operations) if isinstance(each, ir.InvokeSubgraph))
+        for name, x in zip(region.graph.graph_input_names, operands, strict=True):
+            if name in region.graph.mutated_buffers:
+                step.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=x.get_device()), x, step))
+        return results
+
+    lowering.lowerings[torch.ops.higher_order.invoke_subgraph] = lower
+
+
 def _keep_order_in_fused_loops() -> None:
     """On a CPU, older releases forget which write a read follows when they fuse loops of different shapes."""
     recompute = SchedulerNode.recompute_size_and_body
@@ -128,6 +146,7 @@ def _keep_reads_out_of_a_second_write() -> None:
 
 for _mutation in (torch.ops.aten.copy_.default, torch.ops.aten.index_put_.default, inductor_prims._unsafe_index_put_):
     _order_like_ours(_mutation)
+_declare_the_writes_of_regions()
 if torch.__version__ < "2.14":
     _keep_order_in_fused_loops()
 if torch.__version__ < "2.16":
