@@ -1,8 +1,8 @@
 """Seeded programs that read and write one pool in a random order, compiled and not.
 
 A program is a list of actions. Each takes a key and a value cache and two earlier values, and gives a new one. All are
-used only at the end, which leaves the compiler free to move them. Two are returned as they are, and
-must keep their values through later calls. No program may copy its cache.
+used only at the end, which leaves the compiler free to move them. Two are returned as they are, and must keep their
+values through later calls. No program may copy its cache.
 """
 
 import random
@@ -42,8 +42,14 @@ def rotate_a_product(k, v, x, y):
     return before - torch_rope.apply(product, SPEC, slots(), layout="thd", inplace=True, backend="triton")
 
 
-def rotate_the_cache(k, v, x, y):
-    return torch_rope.apply(k[0, 1:3], SPEC, slots(), layout="thd", inplace=True, backend="triton") * 2
+def rotate_the_cache(backend):
+    return lambda k, v, x, y: (
+        torch_rope.apply(k[0, 1:3], SPEC, slots(), layout="thd", inplace=True, backend=backend) * 2
+    )
+
+
+def rotate_a_clone(k, v, x, y):
+    return rotate_the_cache("torch")(k[:1].clone(), v, x, y)
 
 
 def write_in_a_checkpoint(k, v, x, y):
@@ -89,8 +95,10 @@ READS = [
     lambda k, v, x, y: k[0].split(2)[0] + x,
     lambda k, v, x, y: x - y * v[0, 1:3].tanh(),
 ]
-WRITES = [write("triton"), write("torch")] * 2 + [shift("triton"), shift("torch"), rotate_a_product, rotate_the_cache]
-WRITES += [write_in_a_checkpoint, write_and_transpose, write_a_clone]
+ROTATIONS = [rotate_the_cache("triton"), rotate_the_cache("torch")]
+CACHE_WRITES = [*[write("triton"), write("torch")] * 2, shift("triton"), shift("torch"), *ROTATIONS]
+CACHE_WRITES += [write_in_a_checkpoint, write_and_transpose]
+WRITES = [*CACHE_WRITES, rotate_a_product, write_a_clone, rotate_a_clone]
 # The key and value caches in a layer, which is `[pages, 2, page_size, heads, width]`.
 CACHES = [
     lambda layer: (layer[:, 0], layer[:, 1]),
@@ -132,9 +140,9 @@ def draw(chance, find_layer):
 
 def _must_not_copy(actions, find_layer, given):
     """How it copies for its own assignments is up to torch, if it does so without our writes or through a cast."""
-    assigns = {*ASSIGNMENTS, rotate_the_cache}
-    writes = set(WRITES) - {rotate_a_product, rotate_the_cache, write_a_clone}
-    is_torchs = actions & assigns and (given.dtype == torch.uint8 or not actions & writes)
+    is_torchs = actions & {*ASSIGNMENTS, *(ROTATIONS if given.dtype == torch.uint8 else ())} and (
+        given.dtype == torch.uint8 or actions.isdisjoint(CACHE_WRITES)
+    )
     return not is_torchs and find_layer is not LAYERS[-1][1]
 
 

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from torch_rope._runtime import calls, compat, compiled_writes, mutation, operators, repeats
+from torch_rope._runtime import announcing, calls, compat, compiled_writes, mutation, operators, repeats
 from torch_rope._runtime.calls import Call
-from torch_rope._runtime.op import Given, Op, Tensors, flatten
+from torch_rope._runtime.op import Given, Op, Tensors, flatten, overwritten
 from torch_rope._runtime.repeats import Route
 
 
@@ -26,6 +26,7 @@ def _fallback(call: Call, backend: str, tensors: Tensors) -> Tensors:
     op, given = call.op, call.operands(tensors)
     if op.overwrites:
         mutation.refuse(op, given)
+        announcing.announce(overwritten(op, given))
     with compat.without_autocast(tensors[0].device):
         return op.fallback(given, backend)
 

@@ -32,7 +32,7 @@ def _overwrite(
 ) -> list[torch.Tensor]:
     """`placing` and `tracing` add the last four arguments to the recorded call."""
     if wholes:
-        places.note(targets, offsets, wholes, numbers, f"{version} {sharing}")
+        places.note(targets, offsets, wholes, numbers, sharing)
     return dispatch.run_text([*targets, *others], text, backend)
 
 

@@ -12,16 +12,21 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_rope._runtime.op import Tensors
 
-_offsets = WeakTensorKeyDictionary()
-_keys = WeakTensorKeyDictionary()
-_places = WeakTensorKeyDictionary()
-
 
 class Place(NamedTuple):
     whole: torch.Tensor
     offset: Any  # from the start of `whole`, in elements of the view
     strides: Sequence[Any]
     whole_strides: Sequence[Any]
+
+
+class _Note(NamedTuple):
+    key: str = ""
+    storage_offset: Any = -1
+    place: Place | None = None
+
+
+_notes = WeakTensorKeyDictionary()
 
 
 def numbers(x: torch.Tensor, whole: torch.Tensor) -> list[Any] | None:
@@ -36,20 +41,25 @@ def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_nu
     """Each target has an offset in its storage, and a whole or None. Each whole has `numbers`."""
     rest = iter(all_numbers)
     for x, offset, whole in zip(targets, offsets, wholes, strict=True):
-        _offsets[x], _keys[x] = offset, key
+        place = None
         if whole is not None:
             place = Place(whole, next(rest), *([next(rest) for _ in y.shape] for y in (x, whole)))
-            if whole is not x:  # `contiguous` and `to` may return their argument.
-                _places[x] = place
+        # `contiguous` and `to` may return their argument.
+        _notes[x] = _Note(key, offset, None if whole is x else place)
+
+
+def note_key(targets: Tensors, key: str) -> None:
+    for x in targets:
+        _notes[x] = _Note(key)
 
 
 def of(x: torch.Tensor) -> Place | None:
-    return _places.get(x)
+    return _notes.get(x, _Note()).place
 
 
 def comment(x: torch.Tensor) -> str:
     """For the text of a call that writes x: what else Inductor's disk cache must tell programs apart by."""
-    return f"  # {_keys.get(x, '')}"
+    return f"  # {_notes.get(x, _Note()).key}"
 
 
 def storage_offset(x: torch.Tensor) -> Any:
@@ -58,7 +68,8 @@ def storage_offset(x: torch.Tensor) -> Any:
 
     if isinstance(offset := x.storage_offset(), int):
         return offset
-    return _offsets[x] if x in _offsets and statically_known_true(_offsets[x] == offset) else None
+    noted = _notes.get(x, _Note()).storage_offset
+    return noted if statically_known_true(noted == offset) else None
 
 
 def has_strides(whole: torch.Tensor, strides: Sequence[int]) -> bool:

@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from torch_rope._runtime import compat, dispatch, overlap
+from shared_specs import __version__
+from torch_rope._runtime import compat, dispatch, overlap, places
 from torch_rope._runtime.compat import dynamo
 
 _MOST_PINNED = 4  # half of the programs that Dynamo keeps of a function
@@ -19,8 +20,9 @@ _REASON = "are overwritten, and share memory in another way than before; pass th
 
 
 @torch.compiler.allow_in_graph
-def run_text(tensors: list[torch.Tensor], text: str, backend: str) -> list[torch.Tensor]:
+def run_text(tensors: list[torch.Tensor], text: str, backend: str, sharing: str = "") -> list[torch.Tensor]:
     """The first tensor and then the results, because Dynamo wants a tensor back from an op that has none."""
+    places.note_key(tensors, sharing)
     return [tensors[0], *dispatch.run_text(tensors, text, backend)]
 
 
@@ -46,8 +48,8 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
     overwritten = {dynamo.storage(target) for call in (*writes, *opaque) for target in call.args[0]}
     views = [at for at, x in enumerate(graph.graph.output_node().all_input_nodes) if dynamo.storage(x) in overwritten]
     # The compiler's disk cache knows no offsets, and cannot tell a returned view from a returned clone.
-    sharing = f"{_guard_sharing(graph, overwritten)} returns {views}"
-    for call in writes:
+    sharing = f"{__version__} {_guard_sharing(graph, overwritten)} returns {views}"
+    for call in (*writes, *opaque):
         call.update_kwarg("sharing", sharing)
     for each in graphs:
         each.recompile()

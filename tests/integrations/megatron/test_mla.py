@@ -174,6 +174,31 @@ def test_compiles_as_one_graph(fused, name, packing):
         torch.testing.assert_close(outcome(compiled, *arguments), outcome(function, *arguments))
 
 
+@pytest.mark.exhaustive
+def test_a_compiled_clone_of_the_overwritten_query_has_its_own_memory(fused):
+    torch.compiler.reset()
+    (q,), rest = operands(QUERY, SMALL, None)
+
+    def step(q):
+        getattr(fused, QUERY)(q[1:], *rest)
+        return q.clone()
+
+    def twice(function, q):
+        return function(q), function(q), q
+
+    with patch(backend="triton"):
+        torch.testing.assert_close(twice(torch.compile(step, fullgraph=True), q.clone()), twice(step, q.clone()))
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_query_that_is_not_read_again_is_rotated_once(fused, kernels):
+    torch.compiler.reset()
+    (q,), rest = operands(QUERY, SMALL, None)
+    with patch(backend="triton"):
+        torch.compile(lambda q: getattr(fused, QUERY)(q * 2, *rest), fullgraph=True)(q.requires_grad_())
+    assert len(kernels()) == 1
+
+
 @pytest.mark.gpu
 @each_function
 def test_packed_calls_never_wait_for_the_device(fused, name):

@@ -302,6 +302,62 @@ def test_a_clone_of_a_cache_keeps_its_values_through_later_writes(step, at):
     torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
 
 
+def _turn(x, backend, width=4):
+    return torch_rope.apply(x, RopeSpec(width), count(len(x), 1), layout="thd", inplace=True, backend=backend)
+
+
+def _turned_and_cloned(q, backend):
+    _turn(q[1:], backend)
+    return q.clone(), q[1:].clone()
+
+
+def _turned_around_a_clone(q, backend):
+    _turn(q.detach()[1:], backend)
+    between = q.clone()
+    _turn(q[:2], backend)
+    return between
+
+
+def _cleared_after_its_clone_is_turned(q, backend):
+    fork = q.clone()
+    _turn(fork[1:], backend)
+    q.fill_(2)
+    return fork
+
+
+def _turned_whole_after_an_assignment(q, backend):
+    q[0] += 1
+    before = q.clone()
+    _turn(q, backend, width=8)
+    return before
+
+
+def _turned_by_a_write(q, backend):
+    k, v = torch.zeros(2, 2, 4, 2, 8, device=DEVICE)
+    torch_rope.cache.write(
+        q[1:], q[1:] + 1, q[1:] + 2, k, v, count(2), SPEC, count(2, 1), inplace=True, backend=backend
+    )
+    return q.clone()
+
+
+def _turned_under_vmap(q, backend):
+    torch.vmap(lambda heads: _turn(heads[None], backend))(q[1:])
+    return q.clone()
+
+
+_TURNS = [_turned_around_a_clone, _cleared_after_its_clone_is_turned, _turned_whole_after_an_assignment]
+_TURNS = [_turned_and_cloned, *map(exhaustive, (*_TURNS, _turned_by_a_write, _turned_under_vmap))]
+
+
+@covering(step=_TURNS, backend=["torch", exhaustive("triton")], at=[0, exhaustive(1)])
+def test_a_clone_keeps_its_values_when_torch_assigns_the_rotation(step, backend, at):
+    def outcome(function):
+        pool = tensor(2, 3, 2, 8)
+        return [function(pool[at], backend) for _ in range(2)], pool
+
+    torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
+
+
 @pytest.mark.exhaustive
 def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write():
     def step(layer, weight):
@@ -315,12 +371,20 @@ def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write():
     assert torch.equal(weight.grad, tensor(3, 2, 4, 2, 8))
 
 
+_OVERWRITES = {
+    "write": lambda layer: _store(*layer.unbind(1)),
+    "assignment": lambda layer: _turn(layer[0, 0], "torch"),
+    "vmap": lambda layer: torch.vmap(lambda x: _turn(x, "torch"))(layer[1:, 0]),
+}
+
+
 @pytest.mark.exhaustive
-def test_the_disk_cache_tells_a_returned_clone_from_a_returned_view():
+@pytest.mark.parametrize("overwrite", _OVERWRITES.values(), ids=_OVERWRITES)
+def test_the_disk_cache_tells_a_returned_clone_from_a_returned_view(overwrite):
     for last, is_view in ((lambda layer: layer.view(3, 2, 4, 2, 8), True), (torch.clone, False)):
         torch.compiler.reset()
         layer = tensor(3, 2, 4, 2, 8)
-        _, result = torch.compile(lambda layer, last=last: (_store(*layer.unbind(1)), last(layer)))(layer)
+        _, result = torch.compile(lambda layer, last=last: (overwrite(layer), last(layer)), fullgraph=True)(layer)
         assert (result.data_ptr() == layer.data_ptr()) == is_view
 
 

@@ -193,9 +193,14 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if found is None else found
 
 
+def is_compiled(tensor: torch.Tensor) -> bool:
+    """Whether torch.compile is turning this tensor's writes into a pure graph."""
+    return type(tensor).__name__ == "FunctionalTensor" and not torch.compiler.is_exporting()
+
+
 def compiled_base(tensor: Any) -> torch.Tensor | None:
-    """The same, while torch.compile traces. None at any other time, or if the tensor is more than a plain view."""
-    if type(tensor).__name__ != "FunctionalTensor" or torch.compiler.is_exporting() or tensor.is_neg():
+    """As `base`, while torch.compile traces. None at any other time, or if the tensor is more than a plain view."""
+    if not is_compiled(tensor) or tensor.is_neg():
         return None
     found = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
     found = tensor if found is None else found

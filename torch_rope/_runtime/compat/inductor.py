@@ -31,6 +31,11 @@ def add_writer(writer: Any) -> None:
     versions.watch(writer)
 
 
+def add_announcer(announcer: Any) -> None:
+    """For an operator that does nothing, and whose first argument torch's own operators are about to overwrite."""
+    versions.watch_announced(announcer)
+
+
 @functools.cache
 def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
     """Lets Inductor overwrite the first argument of `by_value`, an input that is not read again, by calling `writer`.
@@ -43,15 +48,9 @@ def run_in_place(by_value: Any, in_place: Any, writer: Any) -> None:
             lowering.fallback_handler(writer, add_to_fallback_set=False)(target, *rest)
         return target
 
-    def writes_an_input(node: Any) -> bool:
-        """For any other tensor, the writer might get a copy that nothing reads."""
-        first = node.args[0]
-        while first.target is in_place:
-            first = first.args[0]
-        return first.op in ("placeholder", "get_attr")
-
     lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
-    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0, writes_an_input)
+    # Only `versions` may choose. Given anything but an input, the writer might get a copy that nothing reads.
+    reinplace.inplaceable_ops[by_value] = reinplace.InplaceableOp(in_place, 0, lambda _: False)
     versions.watch(by_value)
 
 

@@ -25,39 +25,47 @@ _REARRANGEMENTS = (aten.reshape, aten.permute, aten.squeeze, aten.unsqueeze)
 _MARK = "rope_kernels_writes"
 _inductors_pass = reinplace.reinplace_inplaceable_ops_core
 _ours: set[Any] = set()
+_announcers: set[Any] = set()
 
 
 class _Write(NamedTuple):
     call: Node
     at: int  # which of the tensors that the call overwrites
-    is_ours: bool
+    calls_ours: bool
+
+    @property
+    def _bases(self) -> Any:
+        return self.call.kwargs["_all_bases"] if self.call.target is _CUSTOM else self.call.args[:1]
 
     @property
     def old(self) -> Any:
         """The version that is replaced."""
-        bases: Any = self.call.kwargs["_all_bases"] if self.call.target is _CUSTOM else self.call.args
-        return bases[self.at]
+        return self._bases[self.at]
 
     @property
     def new(self) -> list[Node]:
         """The nodes of the version that is made. An operator's results end with those of its bases."""
         if self.call.target is not _CUSTOM:
             return [self.call]
-        bases: Any = self.call.kwargs["_all_bases"]
-        index = len(self.call.meta["val"]) - len(bases) + self.at
+        index = len(self.call.meta["val"]) - len(self._bases) + self.at
         return [user for user in self.call.users if user.target is operator.getitem and user.args[1] == index]
 
     def start_from(self, version: Node) -> None:
         """The call may be given the old one again, as another base."""
         if self.call.target is not _CUSTOM:
             return self.call.update_arg(0, version)
-        bases: Any = self.call.kwargs["_all_bases"]
-        self.call.update_kwarg("_all_bases", [*bases[: self.at], version, *bases[self.at + 1 :]])
+        self.call.update_kwarg("_all_bases", [*self._bases[: self.at], version, *self._bases[self.at + 1 :]])
 
 
 def watch(writer: Any) -> None:
     """For an operator that overwrites, or one in Inductor's table of those that have a form which does."""
     _ours.add(writer)
+    reinplace.reinplace_inplaceable_ops_core = _reinplace
+
+
+def watch_announced(announcer: Any) -> None:
+    """Assignments to the first argument of this operator count as ours, if it lies in an input."""
+    _announcers.add(announcer)
     reinplace.reinplace_inplaceable_ops_core = _reinplace
 
 
@@ -68,21 +76,22 @@ def has_our_writes(graph: Graph) -> bool:
 
 def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
     writes = list(_writes(graph))
-    ours = [write for write in writes if write.is_ours]
-    if not ours:
-        return _inductors_pass(graph, *args, **kwargs)
-    graph.output_node().meta[_MARK] = True
     ends = list(filter(_is_end, graph.find_nodes(op="call_function", target=aten.copy_.default)))
     made_by = {version: write for write in writes for version in write.new}
+    announced = _take_announcements(graph) & _owners(ends, made_by).keys()
+    ours = [write for write in writes if write.calls_ours or get_node_storage(write.old) in announced]
+    if not (ours or announced):
+        return _inductors_pass(graph, *args, **kwargs)
+    graph.output_node().meta[_MARK] = True
     histories = {end: history for end in ends if not set(history := _history(end, made_by)).isdisjoint(ours)}
     in_place = dict.fromkeys(write for history in histories.values() for write in history)
 
     _copy_for_branches([write for write in writes if write not in in_place], histories)
     for write in in_place:
-        if not write.is_ours:  # Ours look for an overlap when they run.
+        if not write.calls_ours:  # Ours look for an overlap when they run.
             reads.clone_operands(write.call, write.old)
     reads.put_first(graph, [(write.call, write.old) for write in dict.fromkeys([*ours, *in_place])])
-    _copy_what_outlives(graph, ends, made_by)
+    _copy_what_outlives(graph, ends, made_by, {*announced, *(get_node_storage(write.old) for write in ours)})
     _inductors_pass(graph, *args, **kwargs)
     for write in in_place:
         _mutate(write)
@@ -98,6 +107,15 @@ def _writes(graph: Graph) -> Iterator[_Write]:
             yield from (_Write(node, at, _calls_ours(node)) for at in range(len(node.kwargs["_all_bases"])))
         elif node.target in _ASSIGNMENTS or (node.target in _ours and node.target in reinplace.inplaceable_ops):
             yield _Write(node, 0, node.target in _ours)
+
+
+def _take_announcements(graph: Graph) -> set[Any]:
+    """The storages of the versions that they name."""
+    calls = [node for node in graph.nodes if node.target in _announcers]
+    storages = {get_node_storage(call.all_input_nodes[0]) for call in calls}
+    for call in calls:
+        graph.erase_node(call)
+    return storages
 
 
 def _calls_ours(call: Node) -> bool:
@@ -144,7 +162,7 @@ def _copy_for_branches(writes: Iterable[_Write], histories: dict[Node, list[_Wri
     versions += [write.old for history in histories.values() for write in history]
     storages = set(map(get_node_storage, versions))
     for write in writes:
-        is_base = write.is_ours and write.call.target is _CUSTOM
+        is_base = write.calls_ours and write.call.target is _CUSTOM
         if get_node_storage(write.old) in storages or (is_base and _is_part_or_cast(write.old)):
             write.start_from(reads.clone(write.old, write.call))
 
@@ -156,14 +174,19 @@ def _is_part_or_cast(node: Any) -> bool:
     return getattr(node.target, "is_view", False)
 
 
-def _copy_what_outlives(graph: Graph, ends: Collection[Node], made_by: dict[Node, _Write]) -> None:
-    """A result, or the new value of another input, must not lie in an input that our operators write."""
+def _owners(ends: Iterable[Node], made_by: dict[Node, _Write]) -> dict[Any, Node]:
+    """By the storage of a version: the input whose memory it may get."""
     owners = {get_node_storage(_input(end)): _input(end) for end in ends}
-    written = set()
     for version, write in made_by.items():
         if owner := owners.get(get_node_storage(write.old)):
             owners[get_node_storage(version)] = owner
-            written |= {owner} if write.is_ours else set()
+    return owners
+
+
+def _copy_what_outlives(graph: Graph, ends: Collection[Node], made_by: dict[Node, _Write], replaced: set[Any]) -> None:
+    """A result, or the new value of another input, must not lie in an input of which we have `replaced` a version."""
+    owners = _owners(ends, made_by)
+    written = {owners[storage] for storage in replaced if storage in owners}
     if not written:
         return
 

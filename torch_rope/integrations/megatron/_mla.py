@@ -66,8 +66,9 @@ class ReroutedMla(Route):
             with compat.without_saved_tensor_hooks():  # Under them, `inplace=True` is refused.
                 return apply(_Alias.apply(t), tables, rows, inplace=True, **options)
         out = apply(t, tables, rows, **options)
-        if overwrites:  # The compiler drops this copy unless something reads `t` again.
-            t.detach().copy_(out.detach())
+        if overwrites:  # The compiler drops this call unless something reads `t` again.
+            with torch.no_grad():
+                apply(t.detach(), tables, rows, inplace=True, **options)
         return out
 
 
