@@ -358,19 +358,6 @@ def test_a_clone_keeps_its_values_when_torch_assigns_the_rotation(step, backend,
     torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.exhaustive
-def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write():
-    def step(layer, weight):
-        product = layer.clone() * weight
-        with torch.no_grad():
-            _store(*layer.unbind(1))
-        return product.sum()
-
-    weight = torch.ones(3, 2, 4, 2, 8, device=DEVICE, requires_grad=True)
-    torch.compile(step, fullgraph=True)(tensor(3, 2, 4, 2, 8), weight).backward()
-    assert torch.equal(weight.grad, tensor(3, 2, 4, 2, 8))
-
-
 _OVERWRITES = {
     "write": lambda layer: _store(*layer.unbind(1)),
     "assignment": lambda layer: _turn(layer[0, 0], "torch"),
@@ -386,6 +373,20 @@ def test_the_disk_cache_tells_a_returned_clone_from_a_returned_view(overwrite):
         layer = tensor(3, 2, 4, 2, 8)
         _, result = torch.compile(lambda layer, last=last: (overwrite(layer), last(layer)), fullgraph=True)(layer)
         assert (result.data_ptr() == layer.data_ptr()) == is_view
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("overwrite", _OVERWRITES.values(), ids=_OVERWRITES)
+def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write(overwrite):
+    def step(layer, weight):
+        product = layer.clone() * weight
+        with torch.no_grad():
+            overwrite(layer)
+        return product.sum()
+
+    weight = torch.ones(3, 2, 4, 2, 8, device=DEVICE, requires_grad=True)
+    torch.compile(step, fullgraph=True)(tensor(3, 2, 4, 2, 8), weight).backward()
+    assert torch.equal(weight.grad, tensor(3, 2, 4, 2, 8))
 
 
 @torch.compiler.nested_compile_region
@@ -439,6 +440,26 @@ def test_a_region_that_takes_its_view_inside_is_ordered_with_the_reads_around_it
             assert torch.__version__ < "2.16"
             return torch.testing.assert_close(got, wanted)
         torch.testing.assert_close((found, got), (step(wanted, scale), wanted), atol=1e-4, rtol=1e-5)
+
+
+@torch.compiler.nested_compile_region
+def _turned_in_a_region(q):
+    return _turn(q[1:], "torch") * 2
+
+
+@pytest.mark.exhaustive
+def test_a_region_that_rotates_in_place_is_ordered_with_the_reads_around_it():
+    def step(q):
+        return q * 2, _turned_in_a_region(q), q.clone(), _turned_in_a_region(q), q.clone(), q + 1
+
+    got, wanted = tensor(3, 2, 8), tensor(3, 2, 8)
+    with torch.no_grad():
+        try:
+            found = torch.compile(step, fullgraph=True)(got)
+        except torch._dynamo.exc.BackendCompilerFailed:  # Older releases take no write to a region's argument.
+            assert torch.__version__ < "2.16"
+            return torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close((found, got), (step(wanted), wanted), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.exhaustive

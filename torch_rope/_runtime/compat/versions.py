@@ -4,7 +4,8 @@ Inductor is given a pure graph. Each write makes a new version of its tensor, an
 into the input. Its own pass turns some of those writes back into mutations, by rules that change with every release.
 Where it gives up, the copy at the end undoes another thread's writes. Where it does not, it forgets that it has dropped
 a clone, and overwrites what that was to keep. So we move every read of a version before the next write, bring the
-clones back, and then make all of the input's writes mutations. A graph without our operators is left alone.
+clones back, and then make all of the input's writes mutations. A graph without our operators is left alone, so
+where one of torch's assignments stands in for a kernel, `announcing` adds one.
 """
 
 import operator
