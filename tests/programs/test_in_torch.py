@@ -3,6 +3,8 @@
 Each program takes a step, and gives a function from the operands of all layers to the results of all.
 """
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -156,6 +158,24 @@ def test_a_program_gives_what_single_calls_give(name, program, seed):
     drawn = calls.draw(name, program.__name__, seed)
     tokens = [drawn.tokens + layer * (program is each_layer_compiled_for_any_length) for layer in range(LAYERS)]
     check(drawn, tokens, lambda layers: both_ways(drawn.call, layers, program))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("name", calls.OPERATIONS | calls.IN_PLACE)
+def test_a_saved_export_compiles_as_one_graph(name, backend):
+    drawn = calls.draw(name, "export", calls.SEEDS[0])
+
+    class Step(torch.nn.Module):
+        def forward(self, *layer):
+            return list(drawn.call.run(torch_rope, *layer, backend=backend))
+
+    first, got, *_ = ([x.clone() for x in layer] for layer in drawn.layers(BACKEND, None))
+    wanted = [x.clone() for x in got]
+    torch.export.save(torch.export.export(Step(), tuple(first)), file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue())).module()
+    found = torch.compile(program, fullgraph=True, backend="aot_eager")(*got)
+    calls.assert_same(BACKEND, [*found, *got], [*Step()(*wanted), *wanted], drawn.call.slack)
 
 
 @pytest.mark.gpu

@@ -147,6 +147,11 @@ def overwritten(op: Op[Any], given: Any) -> list[torch.Tensor]:
     return flatten([getattr(given, name) for name in op.overwrites])
 
 
+def working_dtype(*tensors: torch.Tensor) -> torch.dtype:
+    """That of a portable form's arithmetic. An export would record `promote_types`, which Dynamo cannot trace."""
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
 def is_tracked(tensors: Tensors) -> bool:
     """Whether autograd records an operation on these."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

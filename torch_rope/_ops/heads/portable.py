@@ -9,7 +9,7 @@ from shared_specs._members import Members
 from shared_specs._ops import qk_norm as qk_norm_rules
 from shared_specs._qk_norm import Options
 from torch_rope._ops.rotate.portable import rotate
-from torch_rope._runtime.op import Tensors
+from torch_rope._runtime.op import Tensors, working_dtype
 from torch_rope._runtime.sources import Sources
 
 
@@ -42,7 +42,7 @@ def finish(
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(working_dtype(x))
 
 
 def _normalised(x: torch.Tensor, weight: torch.Tensor | None, norm: Options, layout: str) -> torch.Tensor:

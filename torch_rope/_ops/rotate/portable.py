@@ -8,7 +8,7 @@ import torch
 from shared_specs import _layouts
 from shared_specs._rotation import POSITION_LIMIT, Rotation, decode
 from torch_rope._runtime import compat, frequencies
-from torch_rope._runtime.op import Tensors, flatten
+from torch_rope._runtime.op import Tensors, flatten, working_dtype
 from torch_rope._runtime.sources import Sources
 
 # What a table holds for the first and the second channel of each pair; one tensor if they share it.
@@ -26,7 +26,7 @@ def rotate(xs: Tensors, sources: Sources, key: str, layout: str) -> list[torch.T
     if positions is not None and not given:
         positions = positions.movedim(0, -1)
         given = [[positions.index_select(-1, constants[frequencies.AXES]) if positions.shape[-1] > 1 else positions]]
-    working = [torch.promote_types(x.dtype, torch.float32) for x in xs]
+    working = [working_dtype(x) for x in xs]
     factors = {dtype: _factors(given, constants, rotation, dtype) for dtype in dict.fromkeys(working)}
     return [_rotate(x, *factors[dtype], rotation) for x, dtype in zip(xs, working, strict=True)]
 

@@ -9,7 +9,7 @@ from shared_specs._backends import Obstacle
 from shared_specs._ops import mhc as mhc_rules
 from shared_specs._ops.mhc_operands import label
 from torch_rope._runtime.launch import Plan
-from torch_rope._runtime.op import Given, Labels, flatten, with_tensors
+from torch_rope._runtime.op import Given, Labels, flatten, with_tensors, working_dtype
 
 
 def labels(given: Any, tokens: int, *results: str) -> Labels:
@@ -24,8 +24,7 @@ def obstacle(given: Any, streams: int, key: str | None = None) -> Obstacle | Non
 
 
 def widened(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-    return [tensor.to(dtype) for tensor in tensors]
+    return [tensor.to(working_dtype(*tensors)) for tensor in tensors]
 
 
 def like(tensor: torch.Tensor) -> torch.Tensor:
