@@ -140,9 +140,10 @@ def draw(chance, find_layer):
 
 def _must_not_copy(actions, find_layer, given):
     """How it copies for its own assignments is up to torch, if it does so without our writes or through a cast."""
-    is_torchs = actions & {*ASSIGNMENTS, *(ROTATIONS if given.dtype == torch.uint8 else ())} and (
-        given.dtype == torch.uint8 or actions.isdisjoint(CACHE_WRITES)
-    )
+    if given.dtype == torch.uint8:
+        is_torchs = actions & {*ASSIGNMENTS, *ROTATIONS}
+    else:
+        is_torchs = actions & {*ASSIGNMENTS} and actions.isdisjoint(CACHE_WRITES)
     return not is_torchs and find_layer is not LAYERS[-1][1]
 
 

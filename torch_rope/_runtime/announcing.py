@@ -1,6 +1,7 @@
-"""Tells the compiler that one of torch's own assignments stands in for a kernel, so that it gets the same care.
+"""Tells Inductor that one of torch's own assignments stands in for a kernel, so that it gets the same care.
 
 The operator does nothing. `compat.versions` reads it and takes it out, so the assignment still fuses with its value.
+No other compiler sees it.
 """
 
 import torch
@@ -10,14 +11,15 @@ from torch_rope._runtime.op import LIBRARY, Tensors, is_tracked
 
 
 def announce(targets: Tensors) -> None:
-    """A tracked input needs none: torch overwrites that outside the compiled program."""
-    for x in targets:
-        if compat.is_compiled(inner := compat.unwrapped(x)) and not is_tracked([inner]):
-            torch.ops.rope_kernels._announce(inner, places.comment(x))
+    """Marks the targets as about to be assigned. Not a tracked one: as an input, that is written outside the graph."""
+    for x in targets if compat.is_for_inductor() else ():
+        if not is_tracked([inner := compat.unwrapped(x)]):
+            for part in filter(compat.is_functional, compat.parts(inner)):
+                torch.ops.rope_kernels._announce(part, places.comment(x))
 
 
 def _trace(target: torch.Tensor, comment: str) -> None:
-    """Here, since a backward pass may be compiled in a process that took its forward pass from the disk cache."""
+    """Prepares Inductor. `announce` cannot: a backward pass may be compiled after a forward one came from the disk."""
     from torch_rope._runtime.compat import inductor
 
     inductor.add_announcer(torch.ops.rope_kernels._announce.default)

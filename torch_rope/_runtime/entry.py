@@ -28,18 +28,18 @@ def _overwrite(
     offsets: Sequence[int] = (),
     wholes: Sequence[torch.Tensor | None] | None = None,
     numbers: Sequence[int] = (),
-    sharing: str = "",
+    key: str = "",
 ) -> list[torch.Tensor]:
-    """`placing` and `tracing` add the last four arguments to the recorded call."""
+    """As `_run`. `placing` and `tracing` add the last four arguments to the recorded call."""
     if wholes:
-        places.note(targets, offsets, wholes, numbers, sharing)
+        places.note(targets, offsets, wholes, numbers, key)
     return dispatch.run_text([*targets, *others], text, backend)
 
 
 LIBRARY.define("_run(Tensor[] tensors, str op, str backend, str version) -> Tensor[]")
 LIBRARY.define(
     "_run_(Tensor(a!)[] targets, Tensor[] others, str op, str backend, str version, SymInt[] offsets=[], "
-    'Tensor?[]? wholes=None, SymInt[] numbers=[], str sharing="") -> Tensor[]'
+    'Tensor?[]? wholes=None, SymInt[] numbers=[], str key="") -> Tensor[]'
 )
 LIBRARY.impl("_run", _run, "CompositeImplicitAutograd")
 LIBRARY.impl("_run_", _overwrite, "CompositeImplicitAutograd")

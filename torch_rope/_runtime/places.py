@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 class _Note(NamedTuple):
-    key: str = ""
+    key: str = ""  # what else Inductor's disk cache must tell programs apart by
     storage_offset: Any = -1
     place: Place | None = None
 
@@ -48,8 +48,9 @@ def note(targets: Tensors, offsets: Sequence[Any], wholes: Sequence[Any], all_nu
         _notes[x] = _Note(key, offset, None if whole is x else place)
 
 
-def note_key(targets: Tensors, key: str) -> None:
-    for x in targets:
+def note_only(tensors: Tensors, key: str) -> None:
+    """For a call that `placing` has not seen. What an earlier call noted of these may no longer hold."""
+    for x in tensors:
         _notes[x] = _Note(key)
 
 
@@ -58,7 +59,7 @@ def of(x: torch.Tensor) -> Place | None:
 
 
 def comment(x: torch.Tensor) -> str:
-    """For the text of a call that writes x: what else Inductor's disk cache must tell programs apart by."""
+    """The key, to follow the text of a call that writes x."""
     return f"  # {_notes.get(x, _Note()).key}"
 
 

@@ -20,9 +20,9 @@ _REASON = "are overwritten, and share memory in another way than before; pass th
 
 
 @torch.compiler.allow_in_graph
-def run_text(tensors: list[torch.Tensor], text: str, backend: str, sharing: str = "") -> list[torch.Tensor]:
+def run_text(tensors: list[torch.Tensor], text: str, backend: str, key: str = "") -> list[torch.Tensor]:
     """The first tensor and then the results, because Dynamo wants a tensor back from an op that has none."""
-    places.note_key(tensors, sharing)
+    places.note_only(tensors, key)
     return [tensors[0], *dispatch.run_text(tensors, text, backend)]
 
 
@@ -46,11 +46,11 @@ def _prepare_writes(graph: torch.fx.GraphModule) -> None:
         for target in (torch.ops.rope_kernels._run_, run_text)
     )
     overwritten = {dynamo.storage(target) for call in (*writes, *opaque) for target in call.args[0]}
-    views = [at for at, x in enumerate(graph.graph.output_node().all_input_nodes) if dynamo.storage(x) in overwritten]
+    views = [at for at, x in enumerate(graph.graph.output_node().all_input_nodes) if dynamo.storages(x) & overwritten]
     # The compiler's disk cache knows no offsets, and cannot tell a returned view from a returned clone.
-    sharing = f"{__version__} {_guard_sharing(graph, overwritten)} returns {views}"
+    key = f"{__version__} {_guard_sharing(graph, overwritten)} returns {views}"
     for call in (*writes, *opaque):
-        call.update_kwarg("sharing", sharing)
+        call.update_kwarg("key", key)
     for each in graphs:
         each.recompile()
 

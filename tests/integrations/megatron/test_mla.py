@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import io
 import pkgutil
 import sys
 from types import ModuleType, SimpleNamespace
@@ -188,6 +189,21 @@ def test_a_compiled_clone_of_the_overwritten_query_has_its_own_memory(fused):
 
     with patch(backend="triton"):
         torch.testing.assert_close(twice(torch.compile(step, fullgraph=True), q.clone()), twice(step, q.clone()))
+
+
+@pytest.mark.exhaustive
+def test_a_saved_export_overwrites_its_query(fused):
+    (q,), rest = operands(QUERY, SMALL, None)
+
+    class Step(torch.nn.Module):
+        def forward(self, q, cos, sin):
+            return getattr(fused, QUERY)(q, cos, sin, *rest[2:])
+
+    got, wanted = q.clone(), q.clone()
+    with patch(backend="triton"):
+        torch.export.save(torch.export.export(Step(), (q, *rest[:2])), file := io.BytesIO())
+        program = torch.export.load(io.BytesIO(file.getvalue())).module()
+        torch.testing.assert_close((program(got, *rest[:2]), got), (Step()(wanted, *rest[:2]), wanted))
 
 
 @pytest.mark.exhaustive

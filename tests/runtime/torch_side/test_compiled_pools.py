@@ -7,13 +7,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_rope
-from shared_specs import RopeSpec
 from tests.covering import covering, exhaustive
 from tests.machine import DEVICE, run
 from tests.runtime.torch_side import spy
 from tests.runtime.torch_side.helpers import count, tensor
+from tests.runtime.torch_side.overwriting import SPEC, store
 
-SPEC = RopeSpec(8)
 LAYERS = 10  # more than the programs that Dynamo keeps of one function
 
 
@@ -123,42 +122,37 @@ def test_a_pool_of_bytes_that_is_viewed_inside_is_not_copied(name, backend, infe
     assert len(launches) == (backend == "triton" and name != "cut outside")
 
 
-def _store(k, v, scale=1):
-    x = torch.arange(32.0, device=DEVICE).view(2, 2, 8) * scale
-    return torch_rope.cache.write(x, x + 1, x + 2, k, v, count(2, 1), SPEC, count(2), backend="triton").q
-
-
 def _twice(layer):
     seen = []
     for scale in (2, 3):
         before = layer[0, 0] * scale
-        _store(*layer.unbind(1), scale)
+        store(*layer.unbind(1), scale)
         seen.append(before - layer[0, 0])
     return seen
 
 
 def _from_a_clone(layer):
     before = layer[0].clone()
-    return _store(layer[:, 0], layer[:, 1]), before - layer[0]
+    return store(layer[:, 0], layer[:, 1]), before - layer[0]
 
 
 def _from_another_dtype(layer):
     before = layer.view(torch.int16)[0] ^ 1
-    return _store(layer[:, 0], layer[:, 1]), (before ^ layer.view(torch.int16)[0]) == 1
+    return store(layer[:, 0], layer[:, 1]), (before ^ layer.view(torch.int16)[0]) == 1
 
 
 def _between_writes_of_bytes(layer):
     cache = layer.view(torch.float32)
-    _store(cache[:, 0], cache[:, 1])
+    store(cache[:, 0], cache[:, 1])
     between = cache[0, 0] * 2
-    _store(cache[:, 0], cache[:, 1], 2)
+    store(cache[:, 0], cache[:, 1], 2)
     return cache[0, 0] - between, between + 1
 
 
 def _in_a_new_cache(layer):
     new = layer[:2] @ torch.eye(8, device=DEVICE)
     before = new * 2
-    return _store(new[:, 0], new[:, 1]), before - new
+    return store(new[:, 0], new[:, 1]), before - new
 
 
 def _one_by_one(*caches):
@@ -172,15 +166,15 @@ def _one_by_one(*caches):
 def _after_copying_pages(layer):
     layer[0] = layer[5]
     layer[count(2, 6)] = layer[count(2)]
-    return _store(*layer.unbind(1))
+    return store(*layer.unbind(1))
 
 
 def _around_assignments(layer):
     layer.view(-1, 8)[count(2, 40)] = 3
-    q = _store(*layer.unbind(1))
+    q = store(*layer.unbind(1))
     layer[1:4] = layer[:3].clone()
     layer[0, 1].mul_(2)
-    return q + _store(*layer.unbind(1), 2)
+    return q + store(*layer.unbind(1), 2)
 
 
 def _as_bits_around_assignments(layer):
@@ -188,22 +182,22 @@ def _as_bits_around_assignments(layer):
     for pages in (slice(1), count(1)):
         before = layer[0].view(torch.int16) ^ 1
         layer[pages] = len(seen) + 0.5
-        seen.append(((before ^ layer[0].view(torch.int16)) == 1, _store(*layer.unbind(1))))
+        seen.append(((before ^ layer[0].view(torch.int16)) == 1, store(*layer.unbind(1))))
     return seen
 
 
 def _in_a_checkpoint(layer):
     with torch.no_grad():
-        return checkpoint(_store, *layer[1:].unbind(1), use_reentrant=False)
+        return checkpoint(store, *layer[1:].unbind(1), use_reentrant=False)
 
 
 def _transposed_later(layer):
     k, v = layer[:, 0], layer[:, 1]
-    return _store(k, v), k.transpose_(1, 2)[0] * 2
+    return store(k, v), k.transpose_(1, 2)[0] * 2
 
 
 def _as_halves(layer):
-    return _store(*layer.view(torch.bfloat16)[..., :8].unbind(1))
+    return store(*layer.view(torch.bfloat16)[..., :8].unbind(1))
 
 
 # A pool is `[layers, pages, 2, page_size, heads, width]`. Each has what is cut from it outside, and the step.
@@ -216,10 +210,10 @@ _STEPS = {
     "read between": (lambda pool, at: [pool[at].view(torch.uint8)], _between_writes_of_bytes),
     "made inside": (lambda pool, at: [pool[at]], _in_a_new_cache),
     "viewed inside": (lambda pool, at: [pool[at].view(torch.uint8)], _as_halves),
-    "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), _store),
+    "viewed outside": (lambda pool, at: pool[at].view(torch.bfloat16)[..., :8].unbind(1), store),
     "left as it is": (
         lambda pool, at: [pool[0, :, 0].clone(), pool[at]],
-        lambda k, layer: _store(k.contiguous(), layer[:, 1]),
+        lambda k, layer: store(k.contiguous(), layer[:, 1]),
     ),
     "assigned": (lambda pool, at: [pool[0]], _after_copying_pages),
     "cut and assigned": (lambda pool, at: [pool[at]], _after_copying_pages),
@@ -228,7 +222,7 @@ _STEPS = {
     "bits and assignments": (lambda pool, at: [pool[at]], _as_bits_around_assignments),
     "checkpointed": (lambda pool, at: [pool[at]], _in_a_checkpoint),
     "transposed": (lambda pool, at: [pool[at]], _transposed_later),
-    "returned": (lambda pool, at: [pool[at]], lambda layer: (_store(*layer.unbind(1)), layer[:, 0])),
+    "returned": (lambda pool, at: [pool[at]], lambda layer: (store(*layer.unbind(1)), layer[:, 0])),
     "listed": (lambda pool, at: pool.view(8, -1, 4, 2, 8)[:6].unbind(), _one_by_one),
     "numbered": (lambda pool, at: [pool, at], lambda pool, at: _twice(pool[at])),
     "cut and numbered": (lambda pool, at: [pool[1:], at - 1], lambda pool, at: _twice(pool[at])),
@@ -256,212 +250,6 @@ def test_a_cache_is_read_and_written_in_order_without_a_copy(name, dynamic, infe
             assert spy.largest_allocation(compiled, *outside(got, 1)) < _PAGES * 8
 
 
-def _cloned_after(layer, scale):
-    return _store(*layer.unbind(1), scale), layer.clone(), layer[0, 1].clone()
-
-
-def _cloned_between(layer, scale):
-    _store(*layer.unbind(1), scale)
-    between = layer.clone()
-    return _store(*layer.unbind(1), -scale), between
-
-
-def _written_to_a_clone(layer, scale):
-    _store(*layer.unbind(1), scale)
-    fork = layer.clone()
-    return _store(*fork.unbind(1), -scale), fork
-
-
-def _cleared_after_a_clone(layer, scale):
-    fork = layer.clone()
-    q = _store(*fork.unbind(1), scale)
-    layer.fill_(scale)
-    return q, fork
-
-
-def _beside_its_clone(layer, scale):
-    values = layer.flatten(0, 1).clone()
-    return _store(layer.flatten(0, 1), values, scale), values
-
-
-def _beside_a_whole_clone(layer, scale):
-    fork = layer.clone()
-    return _store(layer[:, 0], fork[:, 1], scale), fork
-
-
-_CLONES = [_cloned_between, *map(exhaustive, (_cloned_after, _written_to_a_clone, _cleared_after_a_clone))]
-_CLONES += map(exhaustive, (_beside_its_clone, _beside_a_whole_clone))
-
-
-@covering(step=_CLONES, at=[0, exhaustive(1)])
-def test_a_clone_of_a_cache_keeps_its_values_through_later_writes(step, at):
-    def outcome(function):
-        pool = tensor(2, 3, 2, 4, 2, 8)
-        return [function(pool[at], torch.tensor(scale, device=DEVICE)) for scale in (2.0, 3.0)], pool
-
-    torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
-
-
-def _turn(x, backend, width=4):
-    return torch_rope.apply(x, RopeSpec(width), count(len(x), 1), layout="thd", inplace=True, backend=backend)
-
-
-def _turned_and_cloned(q, backend):
-    _turn(q[1:], backend)
-    return q.clone(), q[1:].clone()
-
-
-def _turned_around_a_clone(q, backend):
-    _turn(q.detach()[1:], backend)
-    between = q.clone()
-    _turn(q[:2], backend)
-    return between
-
-
-def _cleared_after_its_clone_is_turned(q, backend):
-    fork = q.clone()
-    _turn(fork[1:], backend)
-    q.fill_(2)
-    return fork
-
-
-def _turned_whole_after_an_assignment(q, backend):
-    q[0] += 1
-    before = q.clone()
-    _turn(q, backend, width=8)
-    return before
-
-
-def _turned_by_a_write(q, backend):
-    k, v = torch.zeros(2, 2, 4, 2, 8, device=DEVICE)
-    torch_rope.cache.write(
-        q[1:], q[1:] + 1, q[1:] + 2, k, v, count(2), SPEC, count(2, 1), inplace=True, backend=backend
-    )
-    return q.clone()
-
-
-def _turned_under_vmap(q, backend):
-    torch.vmap(lambda heads: _turn(heads[None], backend))(q[1:])
-    return q.clone()
-
-
-_TURNS = [_turned_around_a_clone, _cleared_after_its_clone_is_turned, _turned_whole_after_an_assignment]
-_TURNS = [_turned_and_cloned, *map(exhaustive, (*_TURNS, _turned_by_a_write, _turned_under_vmap))]
-
-
-@covering(step=_TURNS, backend=["torch", exhaustive("triton")], at=[0, exhaustive(1)])
-def test_a_clone_keeps_its_values_when_torch_assigns_the_rotation(step, backend, at):
-    def outcome(function):
-        pool = tensor(2, 3, 2, 8)
-        return [function(pool[at], backend) for _ in range(2)], pool
-
-    torch.testing.assert_close(outcome(torch.compile(step, fullgraph=True)), outcome(step), atol=1e-4, rtol=1e-5)
-
-
-_OVERWRITES = {
-    "write": lambda layer: _store(*layer.unbind(1)),
-    "assignment": lambda layer: _turn(layer[0, 0], "torch"),
-    "vmap": lambda layer: torch.vmap(lambda x: _turn(x, "torch"))(layer[1:, 0]),
-}
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("overwrite", _OVERWRITES.values(), ids=_OVERWRITES)
-def test_the_disk_cache_tells_a_returned_clone_from_a_returned_view(overwrite):
-    for last, is_view in ((lambda layer: layer.view(3, 2, 4, 2, 8), True), (torch.clone, False)):
-        torch.compiler.reset()
-        layer = tensor(3, 2, 4, 2, 8)
-        _, result = torch.compile(lambda layer, last=last: (overwrite(layer), last(layer)), fullgraph=True)(layer)
-        assert (result.data_ptr() == layer.data_ptr()) == is_view
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("overwrite", _OVERWRITES.values(), ids=_OVERWRITES)
-def test_a_gradient_comes_from_the_clone_that_was_taken_before_a_write(overwrite):
-    def step(layer, weight):
-        product = layer.clone() * weight
-        with torch.no_grad():
-            overwrite(layer)
-        return product.sum()
-
-    weight = torch.ones(3, 2, 4, 2, 8, device=DEVICE, requires_grad=True)
-    torch.compile(step, fullgraph=True)(tensor(3, 2, 4, 2, 8), weight).backward()
-    assert torch.equal(weight.grad, tensor(3, 2, 4, 2, 8))
-
-
-@torch.compiler.nested_compile_region
-def _in_a_region(layer):
-    return _store(*layer.unbind(1))
-
-
-def _in_a_branch(layer):
-    branches = (lambda layer: _store(*layer.unbind(1)), lambda layer: layer[0, 0, :2] * 2)
-    return torch.cond(layer.sum() < 1e9, *branches, (layer,))
-
-
-# What is cut from a pool outside the function, what before the region, and whether shapes are dynamic.
-_MISPLACED = {
-    "slice": (lambda pool: pool[1], lambda layer: layer[1:], False),
-    "cast": (lambda pool: pool[0].view(torch.int32), lambda layer: layer.view(torch.float32), False),
-    "dynamic": (lambda pool: pool, lambda pool: pool[1], True),
-}
-
-
-@covering(region=[_in_a_region, _in_a_branch], view=_MISPLACED)
-def test_a_view_that_a_region_would_misplace_is_refused(region, view):
-    outside, before, dynamic = _MISPLACED[view]
-    compiled, pool = torch.compile(lambda given: region(before(given)), dynamic=dynamic), tensor(2, 3, 2, 4, 2, 8)
-    with torch.no_grad(), pytest.raises(Exception, match="k_cache is overwritten in a nested region or a branch"):
-        compiled(outside(pool))
-    assert torch.equal(pool, tensor(2, 3, 2, 4, 2, 8))
-
-
-@torch.compiler.nested_compile_region
-def _layer(pool, at, scale):
-    return _store(*pool[at].unbind(1), scale)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_region_that_takes_its_view_inside_is_ordered_with_the_reads_around_it(dynamic):
-    def step(pool, scale):
-        seen = []
-        for at in (1, 0, 1, 0):
-            before = pool[at, 0] * 2
-            seen.append((before, _layer(pool, at, scale * len(seen)), pool[at, 0] + 1))
-        return seen
-
-    got, wanted, scale = tensor(2, 3, 2, 4, 2, 8), tensor(2, 3, 2, 4, 2, 8), torch.tensor(2.0, device=DEVICE)
-    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
-    with torch.no_grad():
-        try:
-            found = compiled(got, scale)
-        except torch._dynamo.exc.BackendCompilerFailed:  # Older releases take no operator that writes in a region.
-            assert torch.__version__ < "2.16"
-            return torch.testing.assert_close(got, wanted)
-        torch.testing.assert_close((found, got), (step(wanted, scale), wanted), atol=1e-4, rtol=1e-5)
-
-
-@torch.compiler.nested_compile_region
-def _turned_in_a_region(q):
-    return _turn(q[1:], "torch") * 2
-
-
-@pytest.mark.exhaustive
-def test_a_region_that_rotates_in_place_is_ordered_with_the_reads_around_it():
-    def step(q):
-        return q * 2, _turned_in_a_region(q), q.clone(), _turned_in_a_region(q), q.clone(), q + 1
-
-    got, wanted = tensor(3, 2, 8), tensor(3, 2, 8)
-    with torch.no_grad():
-        try:
-            found = torch.compile(step, fullgraph=True)(got)
-        except torch._dynamo.exc.BackendCompilerFailed:  # Older releases take no write to a region's argument.
-            assert torch.__version__ < "2.16"
-            return torch.testing.assert_close(got, wanted)
-        torch.testing.assert_close((found, got), (step(wanted), wanted), atol=1e-4, rtol=1e-5)
-
-
 @pytest.mark.exhaustive
 def test_a_read_stays_behind_the_write_when_its_loop_is_fused_with_one_of_another_shape():
     def step(layer, x, slots):
@@ -478,8 +266,8 @@ def test_a_layer_may_be_changed_in_other_ways_around_a_write(compiler, dynamic):
     def step(layer):
         k, v = layer[:, 0], layer[:, 1]
         layer.mul_(2)
-        _store(k, v)
-        _store(layer[1:, 1], layer[1:, 0], 2)
+        store(k, v)
+        store(layer[1:, 1], layer[1:, 0], 2)
         return k.transpose_(2, 1).sum(0)
 
     got, wanted = tensor(3, 2, 2, 2, 2, 8), tensor(3, 2, 2, 2, 2, 8)

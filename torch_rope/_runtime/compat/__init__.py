@@ -5,11 +5,13 @@ The other modules here load the compiler, so they are imported only while it run
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shared_specs import _values
 
@@ -193,14 +195,28 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if found is None else found
 
 
-def is_compiled(tensor: torch.Tensor) -> bool:
-    """Whether torch.compile is turning this tensor's writes into a pure graph."""
+def parts(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that a subclass such as DTensor holds, or the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    held = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [part for each in held if isinstance(each, torch.Tensor) for part in parts(each)]
+
+
+def is_for_inductor() -> bool:
+    """Whether the graph that is being traced goes to Inductor."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    return state is not None and isinstance(state.V.fake_mode, torch._subclasses.FakeTensorMode)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether a compiler, and not an export, is turning this tensor's writes into a pure graph."""
     return type(tensor).__name__ == "FunctionalTensor" and not torch.compiler.is_exporting()
 
 
 def compiled_base(tensor: Any) -> torch.Tensor | None:
-    """As `base`, while torch.compile traces. None at any other time, or if the tensor is more than a plain view."""
-    if not is_compiled(tensor) or tensor.is_neg():
+    """As `base`, for a tensor that `is_functional`. None for any other, or if it is more than a plain view."""
+    if not is_functional(tensor) or tensor.is_neg():
         return None
     found = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
     found = tensor if found is None else found

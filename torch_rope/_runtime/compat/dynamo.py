@@ -35,6 +35,11 @@ def storage(node: Any) -> int | None:
     return compat.storage_number(value) if isinstance(value, torch.Tensor) else None
 
 
+def storages(node: Any) -> set[int | None]:
+    """Its own, and those of the tensors that it holds."""
+    return {storage(node), *(compat.storage_number(x) for x in compat.parts(traced_value(node)) if torch.is_tensor(x))}
+
+
 def _tracers() -> Iterator[Any]:
     """One for each graph that is being traced, from the innermost."""
     tracer = _translator().output.current_tracer

@@ -32,7 +32,10 @@ def add_writer(writer: Any) -> None:
 
 
 def add_announcer(announcer: Any) -> None:
-    """For an operator that does nothing, and whose first argument torch's own operators are about to overwrite."""
+    """For an operator that does nothing, and whose first argument torch's own operators are about to overwrite.
+
+    Called through this module, whose import repairs the lowering of those.
+    """
     versions.watch_announced(announcer)
 
 

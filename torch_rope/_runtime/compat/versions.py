@@ -185,7 +185,7 @@ def _owners(ends: Iterable[Node], made_by: dict[Node, _Write]) -> dict[Any, Node
 
 
 def _copy_what_outlives(graph: Graph, ends: Collection[Node], made_by: dict[Node, _Write], replaced: set[Any]) -> None:
-    """A result, or the new value of another input, must not lie in an input of which we have `replaced` a version."""
+    """A result, or the new value of another input, must not lie in an input that owns a storage in `replaced`."""
     owners = _owners(ends, made_by)
     written = {owners[storage] for storage in replaced if storage in owners}
     if not written:

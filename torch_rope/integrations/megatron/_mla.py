@@ -67,8 +67,7 @@ class ReroutedMla(Route):
                 return apply(_Alias.apply(t), tables, rows, inplace=True, **options)
         out = apply(t, tables, rows, **options)
         if overwrites:  # The compiler drops this call unless something reads `t` again.
-            with torch.no_grad():
-                apply(t.detach(), tables, rows, inplace=True, **options)
+            apply(t.detach(), tables, rows, inplace=True, **options)
         return out
 
 
