@@ -205,8 +205,8 @@ def parts(tensor: Any) -> list[torch.Tensor]:
 
 def is_for_inductor() -> bool:
     """Whether the graph that is being traced goes to Inductor."""
-    state = sys.modules.get("torch._inductor.virtualized")
-    return state is not None and isinstance(state.V.fake_mode, torch._subclasses.FakeTensorMode)
+    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
+    return isinstance(getattr(state, "fake_mode", None), torch._subclasses.FakeTensorMode)
 
 
 def is_functional(tensor: torch.Tensor) -> bool:

@@ -76,10 +76,12 @@ def has_our_writes(graph: Graph) -> bool:
 
 
 def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
-    writes = list(_writes(graph))
+    writes, announced = list(_writes(graph)), _take_announcements(graph)
+    if not (announced or any(write.calls_ours for write in writes)):
+        return _inductors_pass(graph, *args, **kwargs)
     ends = list(filter(_is_end, graph.find_nodes(op="call_function", target=aten.copy_.default)))
     made_by = {version: write for write in writes for version in write.new}
-    announced = _take_announcements(graph) & _owners(ends, made_by).keys()
+    announced &= _owners(ends, made_by).keys()
     ours = [write for write in writes if write.calls_ours or get_node_storage(write.old) in announced]
     if not (ours or announced):
         return _inductors_pass(graph, *args, **kwargs)
