@@ -26,7 +26,7 @@ def _fallback(call: Call, backend: str, tensors: Tensors) -> Tensors:
     op, given = call.op, call.operands(tensors)
     if op.overwrites:
         mutation.refuse(op, given)
-        announcing.announce(overwritten(op, given))
+        announcing.announce(overwritten(op, given), backend)
     with compat.without_autocast(tensors[0].device):
         return op.fallback(given, backend)
 

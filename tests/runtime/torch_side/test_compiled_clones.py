@@ -1,9 +1,12 @@
 """Clones of a tensor that a compiled function overwrites. Inductor drops those that it takes for needless."""
 
+import io
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -178,3 +181,44 @@ def test_another_compiler_gets_only_torchs_operators_from_the_portable_rotation(
     (code,) = graphs
     assert "aten.sin" in code
     assert "rope_kernels" not in code
+
+
+class _Step(torch.nn.Module):
+    """Overwrites an argument and a buffer. AOTInductor returns no view of a buffer, so only the argument varies."""
+
+    def __init__(self, last, backend="auto"):
+        super().__init__()
+        self.last, self.backend = last, backend
+        self.register_buffer("layer", tensor(3, 2, 4, 2, 8))
+
+    def forward(self, q):
+        x, slots = turn(q[1:], self.backend), count(2, 1)
+        torch_rope.cache.write(x, x + 1, x + 2, *self.layer.unbind(1), slots, SPEC, slots, backend=self.backend)
+        return self.last(q), self.layer.clone()
+
+
+def _saved(step):
+    torch.export.save(torch.export.export(step, (tensor(3, 2, 8),)), file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+_COMPILERS = {
+    "inductor": lambda program: torch.compile(program.module(), fullgraph=True),
+    "ahead of time": lambda program: aoti_load_package(aoti_compile_and_package(program)),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("compiler", _COMPILERS.values(), ids=_COMPILERS)
+def test_an_exported_program_returns_views_as_views_and_clones_as_clones(compiler):
+    def outcome(function):
+        q = tensor(3, 2, 8)
+        return [list(function(q)) for _ in range(2)], q
+
+    for last in (lambda x: x, lambda x: x[:, 1], lambda x: x[:, 1].clone(), lambda x: x[:], torch.clone):
+        torch.compiler.reset()
+        torch.testing.assert_close(outcome(compiler(_saved(_Step(last)))), outcome(_Step(last)), atol=1e-4, rtol=1e-5)
+
+
+def test_an_export_of_the_portable_backend_holds_only_torchs_operators():
+    assert "rope_kernels" not in _saved(_Step(torch.clone, "torch")).graph_module.code

@@ -85,6 +85,15 @@ def is_recording_export() -> bool:
     return torch.compiler.is_exporting() and get_proxy_mode() is not None
 
 
+def lies_in_a_recorded_input(tensor: torch.Tensor) -> bool:
+    """While an export is recorded: whether the tensor is, or is a view of, an argument or a buffer of the program."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode: Any = get_proxy_mode()
+    values = [node.meta.get("val") for node in mode.tracer.graph.nodes if node.op in ("placeholder", "get_attr")]
+    return any(isinstance(x, torch.Tensor) and storage_number(x) == storage_number(tensor) for x in values)
+
+
 def is_watched() -> bool:
     """Whether a tracer, a mode or a transform expects to see every operation."""
     return _is_traced() or _forward_mode()

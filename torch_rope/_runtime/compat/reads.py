@@ -10,8 +10,11 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor import pattern_matcher
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_flatten
+
+_VIEWS = "rope_kernels_views"
 
 
 def clone(view: Node, before: Node) -> Node:
@@ -87,11 +90,20 @@ def _clone_for(readers: Collection[Node], views: Collection[Node], before: Node)
             reader.replace_input_with(view, clones[view])
 
 
+def note_returned_views(graph: Graph, bases: Collection[Any]) -> set[int]:
+    """The indices of the results that lie in one of `bases`. Only the first answer counts."""
+    output, storages = graph.output_node(), set(map(get_node_storage, bases))
+    results = enumerate(tree_flatten(output.args[0])[0])
+    views = {at for at, x in results if isinstance(x, Node) and get_node_storage(x) in storages}
+    return output.meta.setdefault(_VIEWS, views)
+
+
 def replace_results(graph: Graph, replace: Callable[[Any], Any]) -> None:
     """But for those that the function itself returns as views of an input, which torch makes anew from that."""
     output = graph.output_node()
     results, structure = tree_flatten(output.args[0])
-    views = _returned_views(output.meta.get("desc") or (), len(results))
+    is_exported = V.aot_compilation and _VIEWS in output.meta
+    views = output.meta[_VIEWS] if is_exported else _returned_views(output.meta.get("desc") or (), len(results))
     output.update_arg(0, structure.unflatten([x if at in views else replace(x) for at, x in enumerate(results)]))
 
 

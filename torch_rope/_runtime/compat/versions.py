@@ -13,10 +13,11 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor.fx_passes import reinplace
+from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
+from shared_specs import __version__
 from torch_rope._runtime.compat import reads
 
 aten = torch.ops.aten
@@ -25,6 +26,7 @@ _ASSIGNMENTS = (reinplace._generalized_scatter, aten.index_put.default, aten._un
 _REARRANGEMENTS = (aten.reshape, aten.permute, aten.squeeze, aten.unsqueeze)
 _MARK = "rope_kernels_writes"
 _inductors_pass = reinplace.reinplace_inplaceable_ops_core
+_drop_needless = post_grad.remove_noop_ops
 _ours: set[Any] = set()
 _announcers: set[Any] = set()
 
@@ -67,6 +69,7 @@ def watch(writer: Any) -> None:
 def watch_announced(announcer: Any) -> None:
     """Assignments to the first argument of this operator count as ours, if it lies in an input."""
     _announcers.add(announcer)
+    post_grad.remove_noop_ops = _drop_after_noting_views
     reinplace.reinplace_inplaceable_ops_core = _reinplace
 
 
@@ -75,11 +78,20 @@ def has_our_writes(graph: Graph) -> bool:
     return _MARK in graph.output_node().meta
 
 
+def _drop_after_noting_views(graph: Graph) -> None:
+    """An exported program does not say which results are views, and once its clones are dropped nothing shows it."""
+    if calls := _announcements(graph):
+        views = reads.note_returned_views(graph, [x for end in _ends(graph) for x in (end, *end.all_input_nodes)])
+        for call in calls:  # The disk cache must tell them apart too.
+            call.update_arg(1, f"{call.args[1]} {__version__} returns {sorted(views)}")
+    _drop_needless(graph)
+
+
 def _reinplace(graph: Graph, *args: Any, **kwargs: Any) -> None:
     writes, announced = list(_writes(graph)), _take_announcements(graph)
     if not (announced or any(write.calls_ours for write in writes)):
         return _inductors_pass(graph, *args, **kwargs)
-    ends = list(filter(_is_end, graph.find_nodes(op="call_function", target=aten.copy_.default)))
+    ends = _ends(graph)
     made_by = {version: write for write in writes for version in write.new}
     announced &= _owners(ends, made_by).keys()
     ours = [write for write in writes if write.calls_ours or get_node_storage(write.old) in announced]
@@ -112,9 +124,13 @@ def _writes(graph: Graph) -> Iterator[_Write]:
             yield _Write(node, 0, node.target in _ours)
 
 
+def _announcements(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target in _announcers]
+
+
 def _take_announcements(graph: Graph) -> set[Any]:
     """The storages of the versions that they name."""
-    calls = [node for node in graph.nodes if node.target in _announcers]
+    calls = _announcements(graph)
     storages = {get_node_storage(call.all_input_nodes[0]) for call in calls}
     for call in calls:
         graph.erase_node(call)
@@ -131,9 +147,10 @@ def _input(end: Node) -> Any:
     return end.args[0]
 
 
-def _is_end(copy: Node) -> bool:
-    """Whether it gives an input its last version."""
-    return _input(copy).op in ("placeholder", "get_attr")
+def _ends(graph: Graph) -> list[Node]:
+    """The copies that give inputs their last versions."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return [copy for copy in copies if _input(copy).op in ("placeholder", "get_attr")]
 
 
 def _history(end: Node, made_by: dict[Node, _Write]) -> list[_Write]:
