@@ -8,11 +8,12 @@ import torch
 from shared_specs import _layouts
 from shared_specs._backends import Obstacle
 from shared_specs._rotation import decode
+from torch_rope._ops.heads.portable import widened
 from torch_rope._ops.rotate.op import rotation_obstacle
 from torch_rope._ops.rotate.portable import rotate
 from torch_rope._runtime import operators
 from torch_rope._runtime.launch import Plan
-from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors, working_dtype
+from torch_rope._runtime.op import Backward, Gradients, Labels, Op, Tensors
 from torch_rope._runtime.sources import Sources
 
 
@@ -44,7 +45,7 @@ class SplitKv(Op[Unsplit]):
         kv, k_rope, sources = given
         plain, value = kv.split([kv.shape[-1] - self.v_dim, self.v_dim], -1)
         # Narrowed after it is repeated, so that its gradient is summed in float32.
-        wide = k_rope.to(working_dtype(k_rope))
+        wide = widened(k_rope)
         shared = rotate([wide], sources, self.key, self.layout)[0].expand(*kv.shape[:-1], -1).to(kv.dtype)
         return torch.cat([plain, shared], -1).contiguous(), value.clone(memory_format=torch.contiguous_format)
 

@@ -78,19 +78,21 @@ def can_trace_functions() -> bool:
     return not (torch.compiler.is_exporting() or _is_jit_tracing() or func_transforms())
 
 
-def is_recording_export() -> bool:
-    """A strict export first runs each call only to learn its shapes."""
+def _proxy_mode() -> Any:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return torch.compiler.is_exporting() and get_proxy_mode() is not None
+    return get_proxy_mode()
+
+
+def is_recording_export() -> bool:
+    """A strict export first runs each call only to learn its shapes."""
+    return torch.compiler.is_exporting() and _proxy_mode() is not None
 
 
 def lies_in_a_recorded_input(tensor: torch.Tensor) -> bool:
     """While an export is recorded: whether the tensor is, or is a view of, an argument or a buffer of the program."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    mode: Any = get_proxy_mode()
-    values = [node.meta.get("val") for node in mode.tracer.graph.nodes if node.op in ("placeholder", "get_attr")]
+    nodes = _proxy_mode().tracer.graph.nodes
+    values = [node.meta.get("val") for node in nodes if node.op in ("placeholder", "get_attr")]
     return any(isinstance(x, torch.Tensor) and storage_number(x) == storage_number(tensor) for x in values)
 
 

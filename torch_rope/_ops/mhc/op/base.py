@@ -24,7 +24,8 @@ def obstacle(given: Any, streams: int, key: str | None = None) -> Obstacle | Non
 
 
 def widened(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [tensor.to(working_dtype(*tensors)) for tensor in tensors]
+    dtype = working_dtype(*tensors)
+    return [tensor.to(dtype) for tensor in tensors]
 
 
 def like(tensor: torch.Tensor) -> torch.Tensor:
